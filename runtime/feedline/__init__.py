@@ -1,0 +1,1 @@
+"""Feedline keeps accelerators fed."""

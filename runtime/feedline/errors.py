@@ -1,0 +1,56 @@
+"""Every error that Feedline raises. The class says whose fault it is, and so whether a retry can help."""
+
+
+class FeedlineError(Exception):
+    """The base of every Feedline error."""
+
+
+class ConfigError(FeedlineError, ValueError):
+    """An argument, a setting or a pipeline's definition cannot work."""
+
+
+class StateError(FeedlineError, ValueError):
+    """A saved loader state is malformed, or belongs to another order."""
+
+
+class PipelineChangedError(FeedlineError):
+    """The service's pipeline is no longer the one that this reader began with."""
+
+
+class ServiceTimeoutError(FeedlineError, TimeoutError):
+    """The service gave nothing within the reader's timeout."""
+
+
+class ProtocolError(FeedlineError):
+    """A peer sent bytes that break the wire protocol."""
+
+
+class PipelineError(FeedlineError):
+    """A stage of the pipeline failed.
+
+    `record` is the index of the record in its source, and `None` for a stage that works on a whole
+    batch. `traceback` is the text of the failure in the process that ran the stage.
+    """
+
+    def __init__(
+        self, reason: str, stage: str | None = None, record: int | None = None, traceback: str = ""
+    ) -> None:
+        super().__init__(reason, stage, record, traceback)
+        self.reason = reason
+        self.stage = stage
+        self.record = record
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        text = self.reason
+        if self.stage is not None:
+            where = "" if self.record is None else f" on record {self.record}"
+            text = f"stage {self.stage} failed{where}: {text}"
+        # In process, Python prints the cause itself.
+        if self.traceback and self.__cause__ is None:
+            text += f"\n\nOn the worker:\n{self.traceback}"
+        return text
+
+
+class WorkerCrashError(PipelineError):
+    """A step killed every worker that tried to compute it."""
