@@ -1,0 +1,43 @@
+"""The kinds of object that the operator reads and writes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+GROUP = "feedline.dev"
+VERSION = "v1alpha1"
+
+Manifest = dict[str, Any]
+"""A Kubernetes object, or a part of one, as JSON."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    group: str
+    version: str
+    name: str
+    plural: str
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}" if self.group else self.version
+
+
+class Key(NamedTuple):
+    """Names one object of a known kind."""
+
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+DATA_SERVICE = Kind(GROUP, VERSION, "DataService", "dataservices")
+TPU_JOB = Kind(GROUP, VERSION, "TPUJob", "tpujobs")
+
+CONFIG_MAP = Kind("", "v1", "ConfigMap", "configmaps")
+DEPLOYMENT = Kind("apps", "v1", "Deployment", "deployments")
+EVENT = Kind("", "v1", "Event", "events")
+JOB = Kind("batch", "v1", "Job", "jobs")
+POD = Kind("", "v1", "Pod", "pods")
+SERVICE = Kind("", "v1", "Service", "services")

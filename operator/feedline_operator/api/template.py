@@ -1,0 +1,38 @@
+"""Pod templates. Only the fields that the operator relies on are modelled; the rest pass through."""
+
+from pydantic import ConfigDict, Field
+
+from feedline_operator.api.base import Model, keyed_by
+from feedline_operator.api.kinds import Manifest
+
+
+class OpenModel(Model):
+    model_config = ConfigDict(extra="allow")
+
+    def to_manifest(self) -> Manifest:
+        """Exactly what the user wrote."""
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+
+class PodMetadata(OpenModel):
+    labels: dict[str, str] | None = None
+    """Labels for the pods."""
+    annotations: dict[str, str] | None = None
+    """Annotations for the pods."""
+
+
+class Container(OpenModel):
+    name: str
+    """The container's name. Every other field of a container is allowed too."""
+
+
+class PodSpec(OpenModel):
+    containers: list[Container] | None = Field(default=None, json_schema_extra=keyed_by("name"))
+    """Merged with the operator's container by name. Other names add sidecars."""
+
+
+class PodTemplate(OpenModel):
+    metadata: PodMetadata | None = None
+    """The pods' metadata."""
+    spec: PodSpec | None = None
+    """Any fields of a pod's spec."""

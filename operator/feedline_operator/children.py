@@ -1,0 +1,90 @@
+"""Reads and writes the objects that a resource owns."""
+
+import logging
+from collections.abc import Container, Iterable
+from typing import Self
+
+from feedline_operator.api.base import Resource
+from feedline_operator.api.kinds import POD, Kind, Manifest
+from feedline_operator.kube.client import ApiError, Client, key_of
+from feedline_operator.objects.conditions import Problem
+from feedline_operator.objects.drift import satisfies, stamped
+from feedline_operator.objects.metadata import (
+    MANAGED_BY_LABEL,
+    MANAGER,
+    is_owned_by,
+    name_of,
+    selector_text,
+)
+
+log = logging.getLogger(__name__)
+
+
+class BlockedError(Exception):
+    """A child cannot be written. `problem` belongs in the owner's conditions."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.message)
+        self.problem = problem
+
+
+class Children:
+    """One resource's children during one pass. It never changes an object that somebody else owns."""
+
+    def __init__(self, client: Client, owner: Resource) -> None:
+        self._client = client
+        self._owner = owner
+        self._live: dict[Kind, dict[str, Manifest]] = {}
+
+    @classmethod
+    async def read(cls, client: Client, owner: Resource, kinds: Iterable[Kind]) -> Self:
+        children = cls(client, owner)
+        selector = selector_text({owner.OWNER_LABEL: owner.metadata.name, MANAGED_BY_LABEL: MANAGER})
+        for kind in kinds:
+            labelled = await client.find(kind, owner.metadata.namespace, labels=selector)
+            # Pods belong to our Deployments and Jobs, so only their labels lead to us.
+            children._live[kind] = {
+                name_of(each): each for each in labelled if kind == POD or children._is_ours(each)
+            }
+        return children
+
+    def get(self, kind: Kind, name: str) -> Manifest | None:
+        return self._live[kind].get(name)
+
+    def all(self, kind: Kind) -> list[Manifest]:
+        return list(self._live[kind].values())
+
+    async def find(self, kind: Kind, name: str) -> Manifest | None:
+        """Like `get`, but also finds a child that has lost its labels, and refuses a stranger."""
+        if live := self.get(kind, name):
+            return live
+        live = await self._client.get(kind, self._owner.key._replace(name=name))
+        if live is None:
+            return None
+        if not self._is_ours(live):
+            message = f"{kind.name} {name} exists and does not belong to this {self._owner.KIND.name}"
+            raise BlockedError(Problem("NameTaken", message))
+        self._live[kind][name] = live
+        return live
+
+    async def apply(self, kind: Kind, manifest: Manifest) -> None:
+        """Creates or updates a child, unless it is as wanted already."""
+        name, wanted = name_of(manifest), stamped(manifest)
+        if satisfies(await self.find(kind, name), wanted):
+            return
+        try:
+            self._live[kind][name] = await self._client.apply(kind, wanted)
+        except ApiError as error:
+            if error.is_transient:
+                raise
+            raise BlockedError(Problem("Rejected", f"{kind.name} {name} was rejected: {error}")) from error
+        log.info("applied %s %s", kind.name, key_of(manifest))
+
+    async def prune(self, kind: Kind, keep: Container[str]) -> None:
+        for name in [name for name in self._live[kind] if name not in keep]:
+            unwanted = self._live[kind].pop(name)
+            await self._client.delete(kind, unwanted)
+            log.info("deleted %s %s", kind.name, key_of(unwanted))
+
+    def _is_ours(self, manifest: Manifest) -> bool:
+        return is_owned_by(manifest, self._owner.metadata.uid)

@@ -1,0 +1,1 @@
+"""Turns a DataService into a dispatcher, workers and their Services."""

@@ -1,0 +1,1 @@
+"""The way to the API server. `client` alone imports `kubernetes`, and `watches` alone imports `kopf`."""

@@ -1,0 +1,68 @@
+"""Reads from pods why they do not run."""
+
+from collections.abc import Iterable
+
+from feedline_operator.api.kinds import Manifest
+from feedline_operator.objects.conditions import Problem
+from feedline_operator.objects.metadata import is_terminating, name_of
+
+_LAST_WORDS_LENGTH = 800
+_WAITING_REASONS = {
+    "ErrImageNeverPull": "ImagePullFailed",
+    "ErrImagePull": "ImagePullFailed",
+    "ImagePullBackOff": "ImagePullFailed",
+    "InvalidImageName": "ImagePullFailed",
+    "CreateContainerConfigError": "ContainerNotCreated",
+    "CreateContainerError": "ContainerNotCreated",
+}
+
+
+def diagnose(pods: Iterable[Manifest]) -> Problem | None:
+    """The problem of the first pod, by name, that has one."""
+    for pod in sorted(pods, key=name_of):
+        # The kubelet has given up on a failed pod, such as an evicted one, and its owner has moved on.
+        if is_terminating(pod) or pod.get("status", {}).get("phase") == "Failed":
+            continue
+        if problem := _scheduling_problem(pod) or _container_problem(pod):
+            return problem
+    return None
+
+
+def container_statuses(pod: Manifest) -> list[Manifest]:
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def describe_exit(pod: Manifest, container: str, terminated: Manifest) -> str:
+    """How a container ended, with the end of its log, where the reason usually is."""
+    text = f"Container {container} of pod {name_of(pod)} exited with code {terminated['exitCode']}"
+    if terminated.get("reason", "Error") != "Error":
+        text += f" ({terminated['reason']})"
+    last_words = terminated.get("message", "").strip()
+    if len(last_words) > _LAST_WORDS_LENGTH:
+        last_words = "..." + last_words[-_LAST_WORDS_LENGTH:]
+    return f"{text}: {last_words}" if last_words else text
+
+
+def _scheduling_problem(pod: Manifest) -> Problem | None:
+    for condition in pod.get("status", {}).get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
+            return Problem(
+                "Unschedulable", f"No node fits pod {name_of(pod)}: {condition.get('message', '')}"
+            )
+    return None
+
+
+def _container_problem(pod: Manifest) -> Problem | None:
+    for container in container_statuses(pod):
+        if container.get("ready"):
+            continue
+        state = container.get("state", {})
+        waiting = state.get("waiting", {})
+        if reason := _WAITING_REASONS.get(waiting.get("reason", "")):
+            detail = waiting.get("message", waiting["reason"])
+            return Problem(reason, f"Container {container['name']} of pod {name_of(pod)}: {detail}")
+        terminated = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if terminated and terminated["exitCode"] != 0:
+            return Problem("Crashing", describe_exit(pod, container["name"], terminated))
+    return None

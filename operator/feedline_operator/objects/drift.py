@@ -1,0 +1,29 @@
+"""Tells whether a live object needs applying, so that a quiet cluster sees no writes."""
+
+from feedline_operator.api.kinds import GROUP, Manifest
+from feedline_operator.objects.metadata import digest
+
+INTENT_ANNOTATION = f"{GROUP}/intent"
+
+
+def stamped(manifest: Manifest) -> Manifest:
+    """`manifest` with its own digest as an annotation, which changes even when a field is only removed."""
+    metadata = manifest.get("metadata", {})
+    annotations = metadata.get("annotations", {}) | {INTENT_ANNOTATION: digest(manifest)}
+    return manifest | {"metadata": metadata | {"annotations": annotations}}
+
+
+def stamp_of(manifest: Manifest) -> str | None:
+    stamp: str | None = manifest["metadata"].get("annotations", {}).get(INTENT_ANNOTATION)
+    return stamp
+
+
+def satisfies(live: object, wanted: object) -> bool:
+    """Whether all of `wanted` is in `live`, which may hold defaults and other managers' fields too."""
+    if live is None:
+        return not wanted  # the API server leaves out most empty values
+    if isinstance(wanted, dict) and isinstance(live, dict):
+        return all(satisfies(live.get(key), value) for key, value in wanted.items())
+    if isinstance(wanted, list) and isinstance(live, list):
+        return len(live) == len(wanted) and all(map(satisfies, live, wanted))
+    return live == wanted

@@ -1,0 +1,52 @@
+"""Lays one pod template over another, much as `kubectl patch` would."""
+
+from copy import deepcopy
+from typing import Any
+
+from feedline_operator.api.kinds import Manifest
+
+# An item of these lists replaces the earlier one with the same key. Merging the two could give a
+# variable two values, or a volume two sources.
+_ITEM_KEYS = {"env": "name", "volumes": "name", "volumeMounts": "mountPath", "ports": "containerPort"}
+_PROBES = {"startupProbe", "readinessProbe", "livenessProbe"}
+_PROBE_HANDLERS = {"exec", "grpc", "httpGet", "tcpSocket"}
+
+
+def merge(base: Manifest, overlay: Manifest) -> Manifest:
+    """Maps merge, containers merge by name, tolerations add up, and other values are replaced."""
+    merged = deepcopy(base)
+    for field, value in deepcopy(overlay).items():
+        if value is None:
+            merged.pop(field, None)
+        else:
+            merged[field] = _merge_field(field, merged.get(field), value)
+    return merged
+
+
+def _merge_field(field: str, base: Any, overlay: Any) -> Any:
+    if isinstance(base, dict) and isinstance(overlay, dict):
+        if field in _PROBES and _PROBE_HANDLERS & overlay.keys():
+            base = {key: value for key, value in base.items() if key not in _PROBE_HANDLERS}
+        return merge(base, overlay)
+    if isinstance(base, list) and _is_list_of_maps(overlay):
+        if field == "containers":
+            return _merge_containers(base, overlay)
+        if field == "tolerations":
+            return [item for item in base if item not in overlay] + overlay
+        if key := _ITEM_KEYS.get(field):
+            # The base comes first, so that the overlay's variables can refer to it with $(NAME).
+            replaced = [item.get(key) for item in overlay]
+            return [item for item in base if item.get(key) not in replaced] + overlay
+    # Whatever is malformed goes through, for the API server to name.
+    return overlay
+
+
+def _merge_containers(base: list[Manifest], overlay: list[Manifest]) -> list[Manifest]:
+    containers = {container["name"]: container for container in base}
+    for container in overlay:
+        containers[container["name"]] = merge(containers.get(container["name"], {}), container)
+    return list(containers.values())
+
+
+def _is_list_of_maps(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)

@@ -1,0 +1,46 @@
+"""The parts of a pod that the dispatcher, the workers and the trainers share."""
+
+from collections.abc import Mapping
+
+from feedline_operator.api.kinds import Manifest
+from feedline_operator.objects.merge import merge
+
+USER_ID = 65532
+
+
+def base_template(container: Manifest) -> Manifest:
+    """A pod around `container` that Pod Security `restricted` admits, whichever user its image names."""
+    defaults = {
+        # The image may have no account for USER_ID, and libraries look for a name and a cache folder.
+        "env": variables({"HOME": "/tmp", "USER": "feedline"}),
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    return {
+        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": container["name"]}},
+        "spec": {
+            "containers": [merge(defaults, container)],
+            # A Service named "feedline" would otherwise fill our FEEDLINE_* variables with its own.
+            "enableServiceLinks": False,
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": USER_ID,
+                "runAsGroup": USER_ID,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        },
+    }
+
+
+def literal(text: str) -> str:
+    """Keeps the kubelet from expanding `$(NAME)` and `$$` in an argument or a variable."""
+    return text.replace("$", "$$")
+
+
+def variables(values: Mapping[str, str]) -> list[Manifest]:
+    return [{"name": name, "value": literal(value)} for name, value in values.items()]
+
+
+def field_variable(name: str, path: str) -> Manifest:
+    """A variable that holds a field of the pod itself."""
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}

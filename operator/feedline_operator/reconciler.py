@@ -1,0 +1,36 @@
+"""What the controller asks of each kind of resource."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Protocol, TypeVar
+
+from feedline_operator.api.base import Resource, Status
+from feedline_operator.api.kinds import Key, Kind
+from feedline_operator.objects.conditions import Finding
+
+R = TypeVar("R", bound=Resource)
+
+Input = tuple[Kind, Key]
+"""An object that a resource depends on and does not own."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    events: tuple[Finding, ...] = ()
+    """Announced only once the status is written."""
+    retry: bool = False
+    """Asks for another pass, with back-off, because no watch would report what we wait for."""
+
+
+class Reconciler(Protocol[R]):
+    resource_type: type[R]
+    child_kinds: tuple[Kind, ...]
+    """The kinds that carry the resource's owner label."""
+    input_kinds: tuple[Kind, ...]
+
+    def inputs(self, resource: R) -> Set[Input]: ...
+
+    async def reconcile(self, resource: R, now: datetime) -> Outcome:
+        """Brings the children in line with the spec, from fresh reads alone."""

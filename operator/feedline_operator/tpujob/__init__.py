@@ -1,0 +1,1 @@
+"""Turns a TPUJob into an Indexed Job and a headless Service."""

@@ -1,0 +1,22 @@
+"""The headless Service that gives the hosts their DNS names."""
+
+from feedline_operator.api.kinds import SERVICE, Manifest
+from feedline_operator.api.tpujob import TPUJob
+from feedline_operator.objects.metadata import child, selector
+from feedline_operator.tpujob.hosts import TRAINER, gang_of, subdomain
+
+
+def build_service(job: TPUJob) -> Manifest:
+    return child(
+        job,
+        SERVICE,
+        subdomain(job),
+        TRAINER,
+        spec={
+            "clusterIP": "None",
+            # Hosts must find each other before any of them is ready.
+            "publishNotReadyAddresses": True,
+            "selector": selector(job, TRAINER),
+            "ports": [{"name": "coordinator", "port": gang_of(job).coordinator_port, "appProtocol": "grpc"}],
+        },
+    )
