@@ -1,0 +1,8 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - crds/dataservices.yaml
+  - crds/tpujobs.yaml
+  - operator.yaml
+configurations:
+  - image-fields.yaml
