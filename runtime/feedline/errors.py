@@ -17,6 +17,10 @@ class PipelineChangedError(FeedlineError):
     """The service's pipeline is no longer the one that this reader began with."""
 
 
+class UnavailableError(FeedlineError):
+    """A peer cannot be reached or cannot answer now. Trying again may help."""
+
+
 class ServiceTimeoutError(FeedlineError, TimeoutError):
     """The service gave nothing within the reader's timeout."""
 
@@ -41,15 +45,17 @@ class PipelineError(FeedlineError):
         self.record = record
         self.traceback = traceback
 
+    @property
+    def summary(self) -> str:
+        """The message without the traceback."""
+        if self.stage is None:
+            return self.reason
+        where = "" if self.record is None else f" on record {self.record}"
+        return f"stage {self.stage} failed{where}: {self.reason}"
+
     def __str__(self) -> str:
-        text = self.reason
-        if self.stage is not None:
-            where = "" if self.record is None else f" on record {self.record}"
-            text = f"stage {self.stage} failed{where}: {text}"
-        # In process, Python prints the cause itself.
-        if self.traceback and self.__cause__ is None:
-            text += f"\n\nOn the worker:\n{self.traceback}"
-        return text
+        # In process, Python prints the cause's traceback itself.
+        return self.summary if self.__cause__ else f"{self.summary}\n\n{self.traceback}".rstrip()
 
 
 class WorkerCrashError(PipelineError):

@@ -1,0 +1,28 @@
+"""Checks of the numbers and choices that users pass."""
+
+import operator
+from typing import Any
+
+from feedline.errors import ConfigError
+
+MAX_COUNT = 2**62
+"""The most records, rows or epochs. It leaves room to add two of them in a 64-bit integer."""
+
+
+def whole_number(name: str, value: Any, minimum: int = 0, maximum: int = MAX_COUNT) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise ConfigError(f"{name} must be a whole number, not {value!r}")
+    if number < minimum:
+        raise ConfigError(f"{name} must be at least {minimum}, not {number}")
+    if number > maximum:
+        raise ConfigError(f"{name} must be at most {maximum}, not {number}")
+    return number
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,55 @@
+"""Where all randomness comes from.
+
+Saved states and past runs depend on every bit of this module's output. It is frozen under ORDER_VERSION,
+and pinned by tests/golden/order-v1.json.
+"""
+
+import hashlib
+import struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+ORDER_VERSION = 1
+
+Words = NDArray[np.uint64]
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
+
+
+def derive(purpose: bytes, parts: tuple[int, ...], size: int) -> bytes:
+    """A key of `size` bytes. The parts are hashed, not added, so seed 1 never replays epoch 1 of seed 0."""
+    return hashlib.blake2b(struct.pack(f"<{len(parts)}Q", *parts), digest_size=size, person=purpose).digest()
+
+
+def derive_words(purpose: bytes, parts: tuple[int, ...], count: int) -> Words:
+    return np.frombuffer(derive(purpose, parts, 8 * count), "<u8")
+
+
+def scramble(values: Words, key: np.uint64) -> Words:
+    """Output number `values` of the SplitMix64 generator seeded with `key`. One-to-one on 64-bit words."""
+    mixed = values * _GOLDEN_RATIO
+    mixed += key
+    mixed ^= mixed >> _SHIFTS[0]
+    mixed *= _MULTIPLIERS[0]
+    mixed ^= mixed >> _SHIFTS[1]
+    mixed *= _MULTIPLIERS[1]
+    mixed ^= mixed >> _SHIFTS[2]
+    return mixed
+
+
+def stage_generator(stage: int, row_key: tuple[int, ...]) -> np.random.Generator:
+    """The `rng` that the pipeline's `random_map` number `stage` gets for one row."""
+    entropy = np.frombuffer(derive(b"random_map", (stage, *row_key), 16), "<u4")
+    return np.random.Generator(np.random.PCG64(entropy))
+
+
+def global_seeds(row_key: tuple[int, ...]) -> tuple[int, int, int]:
+    """One row's seeds for `random`, NumPy and PyTorch.
+
+    They differ because all three are Mersenne Twisters, which would draw the same numbers from one seed.
+    """
+    python, numpy, torch = struct.unpack("<3Q", derive(b"globals", row_key, 24))
+    return python, numpy, torch

@@ -1,0 +1,101 @@
+"""What may leave a pipeline: dicts, lists and tuples of arrays, numbers, text, bytes and None."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from feedline.pipeline.deferred import Array, Deferred
+
+MAX_DEPTH = 32
+
+Path = tuple[object, ...]
+
+_PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_NUMBERS: tuple[type, ...] = (int, float, complex)
+
+
+class FieldError(ValueError):
+    """Something is wrong with one field of a record."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        field = "field " + "".join(f"[{key!r}]" for key in path) if path else "the record"
+        super().__init__(f"{field} {problem}")
+
+
+def to_plain(value: Any, path: Path = ()) -> Any:
+    """`value` in built-in containers and NumPy arrays, which is how it arrives from any transport."""
+    if type(value) in _PLAIN or isinstance(value, Deferred):
+        return value
+    if len(path) > MAX_DEPTH:
+        raise FieldError(path, f"is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, Mapping):
+        return {plain_key(key, path): to_plain(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [to_plain(item, (*path, index)) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    return _plain_leaf(value, path)
+
+
+def plain_key(key: Any, path: Path) -> Any:
+    plain = to_plain(key.item() if isinstance(key, np.generic) else key, path)
+    if type(plain) not in _PLAIN:
+        raise FieldError(path, f"has a key of type {type(key).__name__}; use strings or numbers")
+    return plain
+
+
+def _plain_leaf(value: Any, path: Path) -> Any:
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, np.generic) and not value.dtype.hasobject:
+        return value
+    for number in _NUMBERS:
+        if isinstance(value, number):
+            return number(value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise FieldError(path, "is a masked array, which would lose its mask; return data and mask apart")
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        array = _to_numpy(value)
+        return to_plain(array.tolist(), path) if array.dtype.hasobject else array
+    raise FieldError(
+        path,
+        f"is of type {type(value).__qualname__}, which cannot leave a pipeline; turn it into arrays, "
+        "numbers, str, bytes or None, in dicts, lists and tuples",
+    )
+
+
+def _to_numpy(value: Any) -> Array:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    # NumPy has no bfloat16 or float8 of its own, so PyTorch will not convert them.
+    extended = getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None)
+    if extended is None:
+        return np.asarray(value.numpy(force=True))
+    bits = value.detach().view(torch.uint8 if value.element_size() == 1 else torch.int16)
+    array: Array = bits.numpy(force=True).view(extended)
+    return array
+
+
+def detach(value: Any) -> Any:
+    """A copy of a plain nest that shares no memory with it."""
+    if isinstance(value, Deferred):
+        return value.build()
+    if isinstance(value, np.ndarray | np.void):
+        return value.copy()
+    if isinstance(value, dict):
+        return {key: detach(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(detach, value))
+    return value
+
+
+def unstack(value: Array | dict[Any, Array]) -> list[Any]:
+    """The steps along the first axis of an array, or of each array of a dict."""
+    if isinstance(value, dict):
+        return [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
+    return list(value)
