@@ -1,0 +1,1 @@
+"""Devices, and the names that Feedline knows them by."""

@@ -1,0 +1,1 @@
+"""What crosses a socket: gRPC for control, and frames for steps."""

@@ -1,0 +1,155 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Totals(_message.Message):
+    __slots__ = ("steps", "bytes", "busy_seconds", "wait_seconds")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    bytes: int
+    busy_seconds: float
+    wait_seconds: float
+    def __init__(self, steps: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class Rates(_message.Message):
+    __slots__ = ("steps", "bytes", "busy", "wait")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    steps: float
+    bytes: float
+    busy: float
+    wait: float
+    def __init__(self, steps: _Optional[float] = ..., bytes: _Optional[float] = ..., busy: _Optional[float] = ..., wait: _Optional[float] = ...) -> None: ...
+
+class WorkerAddress(_message.Message):
+    __slots__ = ("id", "host", "data_port", "processes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DATA_PORT_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    host: str
+    data_port: int
+    processes: int
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., data_port: _Optional[int] = ..., processes: _Optional[int] = ...) -> None: ...
+
+class Worker(_message.Message):
+    __slots__ = ("address", "control_port", "pid", "pipelines", "ready_processes", "restarts", "draining", "totals")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_PORT_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    READY_PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    address: WorkerAddress
+    control_port: int
+    pid: int
+    pipelines: _containers.RepeatedScalarFieldContainer[str]
+    ready_processes: int
+    restarts: int
+    draining: bool
+    totals: Totals
+    def __init__(self, address: _Optional[_Union[WorkerAddress, _Mapping]] = ..., control_port: _Optional[int] = ..., pid: _Optional[int] = ..., pipelines: _Optional[_Iterable[str]] = ..., ready_processes: _Optional[int] = ..., restarts: _Optional[int] = ..., draining: _Optional[bool] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
+
+class Reader(_message.Message):
+    __slots__ = ("id", "job", "pipeline", "rank", "world_size", "epoch", "row", "connections", "totals")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    job: str
+    pipeline: str
+    rank: int
+    world_size: int
+    epoch: int
+    row: int
+    connections: int
+    totals: Totals
+    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., pipeline: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., row: _Optional[int] = ..., connections: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
+
+class WorkerHeartbeatRequest(_message.Message):
+    __slots__ = ("worker", "leaving")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    worker: Worker
+    leaving: bool
+    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+
+class WorkerHeartbeatResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReaderHeartbeatRequest(_message.Message):
+    __slots__ = ("reader", "leaving", "listing_version")
+    READER_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    LISTING_VERSION_FIELD_NUMBER: _ClassVar[int]
+    reader: Reader
+    leaving: bool
+    listing_version: int
+    def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., leaving: _Optional[bool] = ..., listing_version: _Optional[int] = ...) -> None: ...
+
+class Listing(_message.Message):
+    __slots__ = ("version", "workers", "pipelines")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerAddress]
+    pipelines: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerAddress, _Mapping]]] = ..., pipelines: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ReaderHeartbeatResponse(_message.Message):
+    __slots__ = ("listing", "settled")
+    LISTING_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
+    listing: Listing
+    settled: bool
+    def __init__(self, listing: _Optional[_Union[Listing, _Mapping]] = ..., settled: _Optional[bool] = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ServiceStatus(_message.Message):
+    __slots__ = ("version", "uptime_seconds", "workers", "readers")
+    class WorkerEntry(_message.Message):
+        __slots__ = ("worker", "rates")
+        WORKER_FIELD_NUMBER: _ClassVar[int]
+        RATES_FIELD_NUMBER: _ClassVar[int]
+        worker: Worker
+        rates: Rates
+        def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ...) -> None: ...
+    class ReaderEntry(_message.Message):
+        __slots__ = ("reader", "rates")
+        READER_FIELD_NUMBER: _ClassVar[int]
+        RATES_FIELD_NUMBER: _ClassVar[int]
+        reader: Reader
+        rates: Rates
+        def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    uptime_seconds: float
+    workers: _containers.RepeatedCompositeFieldContainer[ServiceStatus.WorkerEntry]
+    readers: _containers.RepeatedCompositeFieldContainer[ServiceStatus.ReaderEntry]
+    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[_Iterable[_Union[ServiceStatus.WorkerEntry, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[ServiceStatus.ReaderEntry, _Mapping]]] = ...) -> None: ...

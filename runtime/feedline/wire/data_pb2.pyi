@@ -1,0 +1,195 @@
+from feedline.wire import control_pb2 as _control_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ReaderFrame(_message.Message):
+    __slots__ = ("hello", "request")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    request: Request
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol_version", "worker_id", "pipeline", "params")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    worker_id: str
+    pipeline: str
+    params: str
+    def __init__(self, protocol_version: _Optional[int] = ..., worker_id: _Optional[str] = ..., pipeline: _Optional[str] = ..., params: _Optional[str] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("key", "steps", "seed", "rank", "world_size", "repeat", "byte_limit", "isolate", "released_slots")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_FIELD_NUMBER: _ClassVar[int]
+    BYTE_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ISOLATE_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    steps: int
+    seed: int
+    rank: int
+    world_size: int
+    repeat: bool
+    byte_limit: int
+    isolate: bool
+    released_slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, key: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., repeat: _Optional[bool] = ..., byte_limit: _Optional[int] = ..., isolate: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class WorkerFrame(_message.Message):
+    __slots__ = ("welcome", "refusal", "steps", "failure", "started", "go_away")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    GO_AWAY_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    refusal: Error
+    steps: Steps
+    failure: Failure
+    started: Started
+    go_away: GoAway
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Error, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., go_away: _Optional[_Union[GoAway, _Mapping]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("protocol_version", "device", "incarnation", "outline", "code_version")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    CODE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    device: str
+    incarnation: int
+    outline: Outline
+    code_version: str
+    def __init__(self, protocol_version: _Optional[int] = ..., device: _Optional[str] = ..., incarnation: _Optional[int] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., code_version: _Optional[str] = ...) -> None: ...
+
+class Outline(_message.Message):
+    __slots__ = ("order", "rows", "batch_size", "tail", "mask")
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TAIL_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    order: str
+    rows: int
+    batch_size: int
+    tail: str
+    mask: str
+    def __init__(self, order: _Optional[str] = ..., rows: _Optional[int] = ..., batch_size: _Optional[int] = ..., tail: _Optional[str] = ..., mask: _Optional[str] = ...) -> None: ...
+
+class Steps(_message.Message):
+    __slots__ = ("key", "layout", "last", "slot")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    layout: bytes
+    last: bool
+    slot: Slot
+    def __init__(self, key: _Optional[str] = ..., layout: _Optional[bytes] = ..., last: _Optional[bool] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ...) -> None: ...
+
+class Slot(_message.Message):
+    __slots__ = ("id", "size")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    size: int
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("key", "error")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    error: Error
+    def __init__(self, key: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("kind", "reason", "stage", "record", "traceback")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNAVAILABLE: _ClassVar[Error.Kind]
+        CONFIG: _ClassVar[Error.Kind]
+        PIPELINE: _ClassVar[Error.Kind]
+        PROTOCOL: _ClassVar[Error.Kind]
+    UNAVAILABLE: Error.Kind
+    CONFIG: Error.Kind
+    PIPELINE: Error.Kind
+    PROTOCOL: Error.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    kind: Error.Kind
+    reason: str
+    stage: str
+    record: int
+    traceback: str
+    def __init__(self, kind: _Optional[_Union[Error.Kind, str]] = ..., reason: _Optional[str] = ..., stage: _Optional[str] = ..., record: _Optional[int] = ..., traceback: _Optional[str] = ...) -> None: ...
+
+class Started(_message.Message):
+    __slots__ = ("key",)
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    def __init__(self, key: _Optional[str] = ...) -> None: ...
+
+class GoAway(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ProcessConfig(_message.Message):
+    __slots__ = ("worker_id", "index", "pipelines", "path", "supervisor_pid", "log_level")
+    class Pipeline(_message.Message):
+        __slots__ = ("entrypoint", "args")
+        ENTRYPOINT_FIELD_NUMBER: _ClassVar[int]
+        ARGS_FIELD_NUMBER: _ClassVar[int]
+        entrypoint: str
+        args: str
+        def __init__(self, entrypoint: _Optional[str] = ..., args: _Optional[str] = ...) -> None: ...
+    class PipelinesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: ProcessConfig.Pipeline
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ProcessConfig.Pipeline, _Mapping]] = ...) -> None: ...
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SUPERVISOR_PID_FIELD_NUMBER: _ClassVar[int]
+    LOG_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    index: int
+    pipelines: _containers.MessageMap[str, ProcessConfig.Pipeline]
+    path: _containers.RepeatedScalarFieldContainer[str]
+    supervisor_pid: int
+    log_level: str
+    def __init__(self, worker_id: _Optional[str] = ..., index: _Optional[int] = ..., pipelines: _Optional[_Mapping[str, ProcessConfig.Pipeline]] = ..., path: _Optional[_Iterable[str]] = ..., supervisor_pid: _Optional[int] = ..., log_level: _Optional[str] = ...) -> None: ...
+
+class ProcessReport(_message.Message):
+    __slots__ = ("error", "totals")
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    error: Error
+    totals: _control_pb2.Totals
+    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., totals: _Optional[_Union[_control_pb2.Totals, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,64 @@
+"""The bytes around a message on a data connection. No I/O happens here."""
+
+import struct
+from typing import NamedTuple, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from feedline.errors import ProtocolError
+
+PROTOCOL_VERSION = 1
+
+# A connection opens with this, so that the supervisor can hand it to a process with no further reading.
+PREAMBLE = struct.Struct("<6sH")
+_MAGIC = b"FEEDLN"
+
+# Then each frame is the header's length, the payload's length, a protobuf header and the payload.
+PREFIX = struct.Struct("<IQ")
+
+Header = TypeVar("Header", bound=Message)
+
+
+class Limits(NamedTuple):
+    header: int
+    payload: int
+
+
+FROM_READER = Limits(header=1 << 20, payload=0)
+FROM_WORKER = Limits(header=256 << 20, payload=16 << 30)
+
+
+def encode_preamble(process: int) -> bytes:
+    return PREAMBLE.pack(_MAGIC, process)
+
+
+def decode_preamble(data: bytes) -> int:
+    """The index of the process that the reader wants."""
+    magic, process = PREAMBLE.unpack(data)
+    if magic != _MAGIC:
+        raise ProtocolError("the peer does not speak Feedline's data protocol")
+    return int(process)
+
+
+def encode_head(header: Message, payload_size: int) -> bytes:
+    encoded = header.SerializeToString()
+    return PREFIX.pack(len(encoded), payload_size) + encoded
+
+
+def decode_prefix(data: bytes | bytearray, limits: Limits) -> tuple[int, int]:
+    """The two lengths, checked before anything is allocated for them."""
+    header_size, payload_size = PREFIX.unpack(data)
+    if header_size > limits.header:
+        raise ProtocolError(f"a frame's header of {header_size} bytes is past the limit of {limits.header}")
+    if payload_size > limits.payload:
+        raise ProtocolError(
+            f"a frame's payload of {payload_size} bytes is past the limit of {limits.payload}"
+        )
+    return header_size, payload_size
+
+
+def decode_header(data: bytes | bytearray, kind: type[Header]) -> Header:
+    try:
+        return kind.FromString(bytes(data))
+    except (DecodeError, UnicodeDecodeError):
+        raise ProtocolError(f"a frame's header is not a {kind.__name__}") from None

@@ -1,0 +1,76 @@
+"""Outlines and errors, to and from their messages."""
+
+import json
+from typing import Any, cast, get_args
+
+from feedline.errors import ConfigError, FeedlineError, PipelineError, ProtocolError, UnavailableError
+from feedline.pipeline.plan import Outline, Tail
+from feedline.wire import data_pb2 as data
+
+_LONGEST_TEXT = 64 << 10
+_ERROR_KINDS = {data.Error.CONFIG: ConfigError, data.Error.PROTOCOL: ProtocolError}
+
+
+def json_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{what} must be JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ConfigError(f'{what} must be a JSON object, such as {{"root": "/data"}}, not {text[:80]}')
+    return value
+
+
+def json_text(value: Any, what: str) -> str:
+    """The inverse of `json_object`."""
+    try:
+        text = json.dumps(dict(value), sort_keys=True)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{what} must be a dict that JSON can hold: {error}") from None
+    return text
+
+
+def encode_outline(outline: Outline) -> data.Outline:
+    return data.Outline(
+        order=json.dumps(outline.order),
+        rows=outline.rows,
+        batch_size=outline.batch_size,
+        tail=outline.tail,
+        mask=outline.mask,
+    )
+
+
+def decode_outline(message: data.Outline) -> Outline:
+    if message.tail not in get_args(Tail):
+        raise ProtocolError(f"the worker's pipeline has an unknown tail, {message.tail!r}")
+    order = json_object(message.order, "the worker's order fingerprint")
+    return Outline(
+        order, message.rows, message.batch_size or None, cast(Tail, message.tail), message.mask or None
+    )
+
+
+def encode_error(error: FeedlineError) -> data.Error:
+    if isinstance(error, PipelineError):
+        return data.Error(
+            kind=data.Error.PIPELINE,
+            reason=_sendable(error.reason),
+            stage=error.stage,
+            record=error.record,
+            traceback=_sendable(error.traceback),
+        )
+    kinds = (kind for kind, error_type in _ERROR_KINDS.items() if isinstance(error, error_type))
+    return data.Error(kind=next(kinds, data.Error.UNAVAILABLE), reason=_sendable(str(error)))
+
+
+def decode_error(message: data.Error) -> FeedlineError:
+    if message.kind == data.Error.PIPELINE:
+        record = message.record if message.HasField("record") else None
+        return PipelineError(message.reason, message.stage or None, record, message.traceback)
+    return _ERROR_KINDS.get(message.kind, UnavailableError)(message.reason)
+
+
+def _sendable(text: str) -> str:
+    """A message may quote a whole record, or a file name that is not valid UTF-8."""
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]}\n[...]\n{text[-_LONGEST_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
