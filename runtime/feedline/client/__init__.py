@@ -1,0 +1,1 @@
+"""The trainer's side: the Loader, its position, and how steps reach it."""

@@ -1,0 +1,65 @@
+"""Where the trainer is. This is the only record of it anywhere."""
+
+from feedline.pipeline.plan import Plan, Position
+
+
+class Cursor:
+    """Counts the global rows handed to the caller, and holds the rules for where a loop begins.
+
+    An epoch whose last batch was handed over is `finished`. It stays the cursor's epoch until the next loop,
+    so that a state saved then still knows the epoch in which it was saved.
+    """
+
+    __slots__ = ("_empty_loop_due", "_resuming", "epoch", "finished", "row")
+
+    def __init__(self) -> None:
+        self.jump(Position(0, 0))
+
+    @property
+    def current_epoch(self) -> int:
+        """The epoch that the next loop reads."""
+        return self.epoch + (self.finished and not self._empty_loop_due)
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.row)
+
+    def jump(self, position: Position, finished: bool = False) -> None:
+        """Move, and have the next loop go on from there."""
+        self.epoch, self.row = position
+        self.finished = finished
+        self._resuming = True
+        self._empty_loop_due = False
+
+    def set_epoch(self, epoch: int) -> bool:
+        """Returns whether the position moved."""
+        if epoch != self.epoch or (self.finished and not self._resuming):
+            self.jump(Position(epoch, 0))
+            return True
+        self._empty_loop_due = self.finished
+        return False
+
+    def begin_loop(self, plan: Plan) -> int:
+        """Move to where a new loop begins, and return how many steps it has."""
+        if self._empty_loop_due:
+            self._empty_loop_due = self._resuming = False
+            return 0
+        if self.finished:
+            self.jump(Position(self.epoch + 1, 0))
+        elif not (self._resuming or plan.reading.repeat):
+            self.jump(Position(self.epoch, 0))
+        plan.require_even_tail(self.row)
+        steps = plan.steps_from(self.row)
+        if not steps:
+            self.finished, self._resuming = True, False
+        return steps
+
+    def advance(self, plan: Plan) -> None:
+        """Count one step as handed over."""
+        self._resuming = False
+        self.row = row = self.row + plan.batch
+        if row >= plan.end_row:
+            if plan.reading.repeat:
+                self.epoch, self.row = plan.after(self.position, 0)
+            else:
+                self.row, self.finished = min(row, plan.rows), True

@@ -1,0 +1,348 @@
+"""What a trainer iterates."""
+
+import logging
+import os
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.client.cursor import Cursor
+from feedline.client.feed import Feed, InProcessFeed
+from feedline.client.ranks import Place, checked_place, find_place
+from feedline.client.remote import RemoteFeed, RemoteOptions
+from feedline.client.state import State, StateDict, decode_state, encode_state
+from feedline.errors import ConfigError, FeedlineError
+from feedline.pipeline.arguments import MAX_COUNT, require_choice, whole_number
+from feedline.pipeline.builder import Pipeline
+from feedline.pipeline.plan import Plan, Position, Reading
+from feedline.wire.address import Address
+from feedline.wire.layout import Chunk
+from feedline.wire.messages import json_text
+
+log = logging.getLogger("feedline")
+
+MAX_PARAMS_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One rank's part of a global batch."""
+
+    data: Any
+    valid: NDArray[np.bool_]
+    """A mark for each row: False for padding."""
+    epoch: int
+    index: int
+    """The step's number within its epoch, or within the whole run under `repeat`. `seek` takes it."""
+
+
+class Loader:
+    """Reads this rank's slice of each global batch. One `for` loop is one epoch.
+
+    Args:
+        pipeline: A name that the service offers, or a `Pipeline`, which runs in this process and gives the
+            same bytes.
+        service: The dispatcher's `host:port`. By default `FEEDLINE_SERVICE`.
+        params: Keyword-only parameters for the service's pipeline function, as JSON values.
+        seed: Chooses the order and all augmentation. It must be the same on every rank.
+        rank, world_size: By default found at first use, from JAX, `torch.distributed` or the environment.
+        repeat: Run on across epochs for ever, with no tail.
+        transport: `"tcp"` turns shared memory off.
+        timeout: Seconds to wait for a step before raising `ServiceTimeoutError`. None waits for ever.
+        prefetch_bytes: About the most that is fetched ahead of the trainer.
+        on_code_change: What to do when a worker turns up with other code for this pipeline.
+    """
+
+    def __init__(
+        self,
+        pipeline: str | Pipeline,
+        *,
+        service: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        repeat: bool = False,
+        transport: Literal["auto", "tcp"] = "auto",
+        timeout: float | None = 600,
+        prefetch_bytes: int = 512 << 20,
+        on_code_change: Literal["warn", "fail"] = "warn",
+    ) -> None:
+        require_choice("transport", transport, ("auto", "tcp"))
+        require_choice("on_code_change", on_code_change, ("warn", "fail"))
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise ConfigError(f"timeout must be a number of seconds above zero, or None, not {timeout!r}")
+        self._origin: Pipeline | RemoteOptions
+        if isinstance(pipeline, str):
+            self._origin = RemoteOptions(
+                service=_find_service(service, pipeline),
+                pipeline=pipeline,
+                params=_encode_params(params),
+                job=os.environ.get("FEEDLINE_JOB", ""),
+                shared_memory=transport == "auto",
+                timeout=timeout,
+                prefetch_bytes=whole_number("prefetch_bytes", prefetch_bytes, 1),
+                on_code_change=on_code_change,
+            )
+        else:
+            self._origin = _in_process(pipeline, service, params)
+        self._seed = whole_number("seed", seed, 0, 2**64 - 1)
+        self._repeat = bool(repeat)
+        self._place = checked_place("rank", rank, "world_size", world_size)
+
+        self._cursor = Cursor()
+        self._feed: Feed | None = None
+        self._plan: Plan | None = None
+        self._closed = False
+        self._loop: object = None  # the token of the one loop that may go on
+        # Steps in hand: the cursor stands at `_chunk.data[_taken]`.
+        self._chunk, self._taken = Chunk(), 0
+        self._fetched = 0
+        self._wait_seconds = 0.0
+
+    # --- Reading
+
+    def __iter__(self) -> Iterator[Any]:
+        plan = self._ready_plan()
+        if plan.outline.tail == "pad" and plan.outline.mask is None and not self._repeat:
+            raise ConfigError(
+                'tail="pad" repeats rows, and plain iteration would hide which; put the marks into the data '
+                'with .batch(size, tail="pad", mask="valid"), or iterate loader.steps()'
+            )
+        return _Loop(self, plan)
+
+    def steps(self) -> Iterator[Step]:
+        """Like iterating the loader, with each batch's marks and position."""
+        return _StepLoop(self, self._ready_plan())
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch."""
+        if self._repeat:
+            raise TypeError("a loader with repeat=True has no length")
+        return self._ready_plan().steps_from(0)
+
+    def __bool__(self) -> bool:
+        # Otherwise `if loader:` would wait for the service, or fail under repeat.
+        return True
+
+    @property
+    def rank(self) -> int:
+        return self._find_place().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._find_place().world_size
+
+    # --- Position
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch. It advances when an epoch's last batch is handed over."""
+        return self._cursor.current_epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Have the next loop read `epoch`. After a load, naming the state's own epoch keeps the position."""
+        if self._cursor.set_epoch(whole_number("epoch", epoch)):
+            self._moved()
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """For frameworks that call `loader.sampler.set_epoch`."""
+        return _Sampler(self)
+
+    def seek(self, step: int) -> None:
+        """Have the next loop begin at the step whose `Step.index` is `step`."""
+        plan = self._ready_plan()
+        if self._repeat:
+            step = whole_number("the step to seek", step, 0, MAX_COUNT // plan.batch)
+            self._cursor.jump(plan.after(Position(0, 0), step))
+        else:
+            steps = plan.steps_from(0)
+            step = whole_number(f"in an epoch of {steps} steps, the step to seek", step, 0, steps)
+            self._cursor.jump(Position(self.epoch, min(step * plan.batch, plan.rows)))
+        self._moved()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON, the same on every rank. It counts rows that were handed over, never prefetched ones."""
+        return encode_state(State(self._cursor.position, self._cursor.finished), self._open())
+
+    def load_state_dict(self, state: StateDict | Sequence[StateDict]) -> None:
+        """Go on from any one rank's state, or a list of them, with any world size and batch size."""
+        self._cursor.jump(*decode_state(state, self._open()))
+        self._moved()
+
+    # --- Life cycle
+
+    def stats(self) -> dict[str, Any]:
+        """The steps handed over, the time spent waiting for them, and a remote loader's connections."""
+        return {
+            "epoch": self.epoch,
+            "steps": self._fetched - (len(self._chunk.data) - self._taken),
+            "wait_seconds": self._wait_seconds,
+            **(self._feed.stats() if self._feed else {}),
+        }
+
+    def close(self) -> None:
+        """Hang up on the service. Batches stay valid, and `state_dict` still works."""
+        self._closed = True
+        self._moved()
+        if self._feed:
+            self._feed.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # --- Internals
+
+    def _find_place(self) -> Place:
+        self._place = self._place or find_place()
+        return self._place
+
+    def _open(self) -> Plan:
+        if self._plan is None:
+            self._require_open()
+            place = self._find_place()
+            if self._feed is None:
+                origin = self._origin
+                self._feed = (
+                    InProcessFeed(origin) if isinstance(origin, Pipeline) else RemoteFeed(origin, place)
+                )
+                weakref.finalize(self, self._feed.close)
+            plan = self._plan = Plan(self._feed.outline(), Reading(self._seed, *place, self._repeat))
+            if plan.rows and not plan.steps_from(0):
+                log.warning(
+                    'tail="drop" leaves every epoch empty: %d rows, in batches of %d', plan.rows, plan.batch
+                )
+        return self._plan
+
+    def _ready_plan(self) -> Plan:
+        plan = self._open()
+        plan.require_even_tail(0)
+        return plan
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise FeedlineError("the loader is closed")
+
+    def _moved(self) -> None:
+        self._loop = None
+        self._fetched -= len(self._chunk.data) - self._taken
+        self._chunk, self._taken = Chunk(), 0
+
+    def _begin_loop(self, plan: Plan, token: object) -> int:
+        self._require_open()
+        before = self._cursor.position
+        steps = self._cursor.begin_loop(plan)
+        if self._cursor.position != before:
+            self._moved()
+        self._loop = token
+        return steps
+
+    def _fetch(self, plan: Plan) -> None:
+        assert self._feed is not None
+        # Let go of the old steps first, so that their memory can take the ones that we ask for next.
+        self._chunk, self._taken = Chunk(), 0
+        began = time.monotonic()
+        try:
+            self._chunk = self._feed.read(plan, self._cursor.position)
+        finally:
+            self._wait_seconds += time.monotonic() - began
+        self._fetched += len(self._chunk.data)
+
+
+class _Loop(Iterator[Any]):
+    """One pass. Not a generator, so that `next` after an error tries again, and never looks like the end."""
+
+    __slots__ = ("_left", "_loader", "_plan", "_token")
+
+    def __init__(self, loader: Loader, plan: Plan) -> None:
+        self._loader = loader
+        self._plan = plan
+        self._token = object()
+        self._left: int | None = None  # the loop begins at its first `next`
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if not self._left or loader._loop is not self._token or loader._taken == len(loader._chunk.data):
+            self._prepare()
+        assert self._left
+        self._left -= 1
+        loader._cursor.advance(self._plan)
+        loader._taken += 1
+        return loader._chunk.data[loader._taken - 1]
+
+    def _prepare(self) -> None:
+        """Have the next step in hand."""
+        loader = self._loader
+        if self._left is None:
+            self._left = loader._begin_loop(self._plan, self._token)
+        if not self._left:
+            raise StopIteration
+        if loader._loop is not self._token:
+            loader._require_open()
+            raise FeedlineError(
+                "this loop cannot go on: another loop has begun on its loader, or seek, set_epoch or "
+                "load_state_dict has moved it; begin a new loop"
+            )
+        if loader._taken == len(loader._chunk.data):
+            loader._fetch(self._plan)
+
+
+class _StepLoop(_Loop):
+    __slots__ = ()
+
+    def __next__(self) -> Step:
+        self._prepare()
+        loader, plan = self._loader, self._plan
+        position = loader._cursor.position
+        valid = loader._chunk.valid.get(loader._taken)
+        if valid is None:
+            valid = np.ones(plan.rows_in_step(position.row), np.bool_)
+        return Step(super().__next__(), valid, position.epoch, plan.step_index(position))
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    loader: Loader
+
+    def set_epoch(self, epoch: int) -> None:
+        # Under repeat, a framework's epochs are just so many steps, and have nothing to do with the data's.
+        if not self.loader._repeat:
+            self.loader.set_epoch(epoch)
+
+
+def _find_service(service: str | None, pipeline: str) -> Address:
+    address = service or os.environ.get("FEEDLINE_SERVICE")
+    if not address:
+        raise ConfigError(
+            f"no service to read {pipeline!r} from: pass service=, set FEEDLINE_SERVICE, run under "
+            "`feedline local`, or pass a Pipeline to run it in this process"
+        )
+    return Address.parse(address)
+
+
+def _encode_params(params: Mapping[str, Any] | None) -> str:
+    text = json_text(params or {}, "params")
+    if len(text) > MAX_PARAMS_BYTES:
+        raise ConfigError(f"params take {len(text)} bytes as JSON, past the limit of {MAX_PARAMS_BYTES}")
+    return text
+
+
+def _in_process(pipeline: object, service: str | None, params: Mapping[str, Any] | None) -> Pipeline:
+    if not isinstance(pipeline, Pipeline):
+        hint = "call it first" if callable(pipeline) else "wrap a dataset in feedline.source(...)"
+        raise ConfigError(f"Loader takes a Pipeline or a name, not a {type(pipeline).__qualname__}; {hint}")
+    if service or params:
+        raise ConfigError(
+            "a Pipeline object runs in this process, since readers never send code, so it takes no service "
+            "or params; to read from a service, pass the name that the service offers it under"
+        )
+    return pipeline

@@ -1,0 +1,288 @@
+"""The feed that reads from a service: the threads and the lock around the scheduler."""
+
+import logging
+import math
+import secrets
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from feedline.client.link import Caller, Endpoint, Link
+from feedline.client.membership import Membership
+from feedline.client.ranks import Place
+from feedline.client.scheduler import Scheduler
+from feedline.client.subset import choose_endpoints
+from feedline.devices.names import host_device
+from feedline.errors import (
+    ConfigError,
+    FeedlineError,
+    PipelineChangedError,
+    PipelineError,
+    ProtocolError,
+    ServiceTimeoutError,
+)
+from feedline.pipeline.order import differences
+from feedline.pipeline.plan import Outline, Plan, Position
+from feedline.wire import control_pb2 as control
+from feedline.wire import data_pb2 as data
+from feedline.wire.address import Address
+from feedline.wire.buffers import BufferPool
+from feedline.wire.layout import Chunk
+from feedline.wire.messages import decode_outline
+from feedline.wire.rendezvous import RendezvousKey
+
+log = logging.getLogger("feedline")
+
+_TICK_SECONDS = 0.1
+_FIRST_NOTICE_SECONDS = 2.0
+_NOTICE_SECONDS = 30.0
+_CLOSE_SECONDS = 1.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RemoteOptions:
+    service: Address
+    pipeline: str
+    params: str
+    job: str
+    shared_memory: bool
+    timeout: float | None
+    prefetch_bytes: int
+    on_code_change: Literal["warn", "fail"]
+
+
+class RemoteFeed:
+    def __init__(self, options: RemoteOptions, place: Place) -> None:
+        self._options = options
+        self._caller = Caller(
+            options.pipeline, options.params, host_device("worker", place.rank), options.shared_memory
+        )
+        self._report = control.Reader(
+            id=secrets.token_hex(8),
+            job=options.job,
+            pipeline=options.pipeline,
+            rank=place.rank,
+            world_size=place.world_size,
+        )
+        self._buffers = BufferPool(spare=8)
+        self._membership = Membership(options.service, self)
+
+        # Guards everything below.
+        self._changed = threading.Condition(threading.Lock())
+        self._scheduler = Scheduler[Link](options.prefetch_bytes)
+        self._links: dict[Endpoint, Link] = {}
+        self._open: set[Link] = set()
+        self._outline: Outline | None = None
+        self._code_versions: set[str] = set()
+        self._plan: Plan | None = None
+        self._expected: Position | None = None
+        self._fatal: FeedlineError | None = None
+        self._obstacle = f"the dispatcher at {options.service}"
+        self._waiting_since: float | None = None
+        self._membership.start()
+
+    # --- The trainer's thread
+
+    def outline(self) -> Outline:
+        with self._changed:
+            return self._wait(lambda: self._outline)
+
+    def read(self, plan: Plan, position: Position) -> Chunk:
+        with self._changed:
+            # Forgotten until this call succeeds, so that a call after an error starts afresh.
+            expected, self._expected = self._expected, None
+            if position != expected:
+                self._plan = plan
+                self._scheduler.restart(plan, position)
+            self._report.epoch, self._report.row = position
+            answer = self._wait(self._scheduler.take)
+            if isinstance(answer, FeedlineError):
+                raise answer
+            self._expected = plan.after(position, len(answer.data))
+            self._report.totals.steps += len(answer.data)
+            self._report.totals.bytes += answer.nbytes
+            self._dispatch()
+            return answer
+
+    def stats(self) -> dict[str, Any]:
+        with self._changed:
+            return {
+                "bytes": self._report.totals.bytes,
+                "buffered_bytes": self._scheduler.buffered_bytes,
+                "workers": len({link.endpoint.worker_id for link in self._open}),
+                "connections": dict(Counter(link.transport for link in self._open)),
+                "retried_runs": self._scheduler.retried_runs,
+            }
+
+    def close(self) -> None:
+        """Takes no lock, since the garbage collector may call it on any thread, one of ours too."""
+        self._membership.stop()
+        if not isinstance(threading.current_thread(), Link | Membership):
+            self._membership.join(_CLOSE_SECONDS)
+
+    def _wait(self, ready: Callable[[], T | None]) -> T:
+        began = self._waiting_since = time.monotonic()
+        deadline = began + (self._options.timeout or math.inf)
+        next_notice = began + _FIRST_NOTICE_SECONDS
+        try:
+            while True:
+                if self._fatal:
+                    raise self._fatal.with_traceback(None)
+                if (result := ready()) is not None:
+                    return result
+                now = time.monotonic()
+                if now >= deadline:
+                    raise ServiceTimeoutError(
+                        f"gave up after {now - began:.1f} s of waiting for {self._awaited()}"
+                    )
+                # Slow steps are no news until they are very slow.
+                if now >= next_notice and (not self._open or now - began >= _NOTICE_SECONDS):
+                    log.warning("Feedline has waited %.0f s for %s", now - began, self._awaited())
+                    next_notice = now + _NOTICE_SECONDS
+                self._dispatch()
+                self._changed.wait(min(_TICK_SECONDS, deadline - now))
+        finally:
+            self._waiting_since = None
+            self._report.totals.wait_seconds += time.monotonic() - began
+
+    def _awaited(self) -> str:
+        if not (self._open and self._plan):
+            return self._obstacle
+        position = Position(self._report.epoch, self._report.row)
+        return (
+            f"step {self._plan.step_index(position)} of epoch {position.epoch}: the connected "
+            f"workers are slow or frozen (see `feedline status {self._options.service}`)"
+        )
+
+    def _dispatch(self) -> None:
+        if self._plan and not self._fatal:
+            for link, request in self._scheduler.assign(time.monotonic()):
+                link.ask(request, self._plan.reading)
+        for link in self._scheduler.drained():
+            link.hang_up()
+
+    def _fail(self, error: FeedlineError) -> None:
+        self._fatal = self._fatal or error
+        self._changed.notify_all()
+
+    # --- The membership's thread
+
+    def report(self) -> control.Reader:
+        with self._changed:
+            report = control.Reader()
+            report.CopyFrom(self._report)
+            report.connections = len(self._open)
+            if self._waiting_since is not None:
+                report.totals.wait_seconds += time.monotonic() - self._waiting_since
+            return report
+
+    def on_listing(self, listing: control.Listing, settled: bool) -> None:
+        name, service = self._options.pipeline, self._options.service
+        wanted = choose_endpoints(listing.workers, self._report.id, service.host)
+        with self._changed:
+            if not wanted:
+                self._obstacle = f"a worker that offers {name!r}: the dispatcher at {service} has none"
+                if listing.pipelines and settled and self._outline is None:
+                    offered = ", ".join(listing.pipelines)
+                    self._fail(ConfigError(f"{service} has no pipeline named {name!r}; it offers: {offered}"))
+            for endpoint in wanted:
+                if endpoint not in self._links:
+                    self._obstacle = f"the worker at {endpoint.address} to open {name!r}"
+                    link = self._links[endpoint] = Link(endpoint, self._caller, self._buffers, self)
+                    link.start()
+            # A dispatcher that has just started does not know everybody yet.
+            for endpoint in self._links.keys() - set(wanted) if settled else ():
+                # An unlisted worker that still answers is better than none.
+                if wanted or self._links[endpoint] not in self._open:
+                    self._retire(self._links.pop(endpoint))
+            self._dispatch()
+
+    def on_dispatcher_error(self, error: FeedlineError) -> None:
+        with self._changed:
+            self._obstacle = f"the dispatcher: {error}"
+            if isinstance(error, ProtocolError) and self._outline is None:
+                self._fail(error)
+
+    def on_stop(self) -> None:
+        with self._changed:
+            self._fail(FeedlineError("the loader is closed"))
+            self._scheduler.abandon()
+            links = {*self._links.values(), *self._open}
+        for link in links:
+            link.retire()
+            link.hang_up()
+        deadline = time.monotonic() + _CLOSE_SECONDS / 2
+        for link in links:
+            link.join(max(0.0, deadline - time.monotonic()))
+
+    def _retire(self, link: Link) -> None:
+        link.retire()
+        if link in self._open:
+            self._scheduler.drain(link)
+        else:
+            link.hang_up()
+
+    # --- The links' threads
+
+    def on_open(self, link: Link, welcome: data.Welcome) -> None:
+        outline = decode_outline(welcome.outline)
+        with self._changed:
+            self._outline = self._outline or outline
+            self._require_same_pipeline(self._outline, outline, welcome.code_version, link.endpoint)
+            self._open.add(link)
+            self._scheduler.add(link, link.endpoint.worker_id, time.monotonic())
+            self._dispatch()
+            self._changed.notify_all()
+
+    def _require_same_pipeline(self, ours: Outline, theirs: Outline, code: str, endpoint: Endpoint) -> None:
+        subject = f"the pipeline {self._options.pipeline!r} on worker {endpoint.worker_id}"
+        if changed := differences(ours.facts(), theirs.facts()):
+            raise PipelineChangedError(f"{subject} is not the one that this reader began with: {changed}")
+        if self._code_versions and code not in self._code_versions:
+            news = f"{subject} has other code or args (version {code}) than this reader has been reading"
+            if self._options.on_code_change == "fail":
+                raise PipelineChangedError(news)
+            log.warning("%s; the order of records is the same, but their bytes may differ", news)
+        self._code_versions.add(code)
+
+    def on_steps(self, link: Link, key: RendezvousKey, chunk: Chunk, last: bool) -> None:
+        with self._changed:
+            if self._scheduler.due(link) not in (None, (key.frame, key.iteration)):
+                raise ProtocolError(f"the transfer {key} holds other steps than were asked for")
+            self._scheduler.answer(link, key.step_id, chunk, last, time.monotonic())
+            self._dispatch()
+            self._changed.notify_all()
+
+    def on_failure(self, link: Link, key: RendezvousKey, error: FeedlineError) -> None:
+        with self._changed:
+            self._scheduler.fail(link, key.step_id, error, time.monotonic())
+            self._changed.notify_all()
+
+    def on_started(self, link: Link, key: RendezvousKey) -> None:
+        with self._changed:
+            self._scheduler.started(link, key.step_id)
+
+    def on_go_away(self, link: Link) -> None:
+        with self._changed:
+            self._scheduler.drain(link)
+            self._dispatch()
+
+    def on_close(self, link: Link, error: Exception) -> None:
+        with self._changed:
+            self._open.discard(link)
+            self._scheduler.lose(link)
+            # Once a worker has served this pipeline, another's refusal is that worker's problem.
+            refused = isinstance(error, ConfigError | PipelineError | ProtocolError) and self._outline is None
+            if isinstance(error, FeedlineError) and (refused or isinstance(error, PipelineChangedError)):
+                self._fail(error)
+            elif not link.retired:
+                self._obstacle = f"a worker: the one at {link.endpoint.address} failed ({error})"
+                level = logging.DEBUG if isinstance(error, OSError) else logging.WARNING
+                log.log(level, "Feedline lost the worker %s: %s", link.endpoint.worker_id, error)
+            self._dispatch()
+            self._changed.notify_all()
