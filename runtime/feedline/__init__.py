@@ -1,1 +1,58 @@
-"""Feedline keeps accelerators fed."""
+"""Feedline keeps accelerators fed: every record exactly once, and the same bytes on every run."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from feedline.errors import (
+    ConfigError,
+    FeedlineError,
+    PipelineChangedError,
+    PipelineError,
+    ProtocolError,
+    ServiceTimeoutError,
+    StateError,
+    WorkerCrashError,
+)
+from feedline.version import __version__
+
+if TYPE_CHECKING:
+    from feedline.client.loader import Loader, Step
+    from feedline.pipeline.builder import Pipeline, source
+    from feedline.service.local import LocalService
+
+# Loaded at first use, so that the operator needs no NumPy and a worker's processes no gRPC.
+_LAZY = {
+    "Loader": "feedline.client.loader",
+    "LocalService": "feedline.service.local",
+    "Pipeline": "feedline.pipeline.builder",
+    "Step": "feedline.client.loader",
+    "source": "feedline.pipeline.builder",
+}
+
+__all__ = [
+    "ConfigError",
+    "FeedlineError",
+    "Loader",
+    "LocalService",
+    "Pipeline",
+    "PipelineChangedError",
+    "PipelineError",
+    "ProtocolError",
+    "ServiceTimeoutError",
+    "StateError",
+    "Step",
+    "WorkerCrashError",
+    "__version__",
+    "source",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,107 @@
+"""`feedline dispatcher` and `feedline worker`."""
+
+import logging
+import os
+import queue
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from feedline.cli import options
+from feedline.errors import FeedlineError
+from feedline.service.catalog import pipeline_specs
+from feedline.service.cores import usable_cores
+from feedline.service.dispatcher import Dispatcher
+from feedline.service.logs import configure_logging
+from feedline.service.owner import Owner
+from feedline.service.server import Ports
+from feedline.service.worker import Worker, WorkerConfig
+from feedline.wire.address import LOOPBACK, Address
+
+log = logging.getLogger(__name__)
+
+
+def dispatcher(
+    host: options.Host = LOOPBACK,
+    port: options.Port = 5050,
+    http_port: options.HttpPort = None,
+    log_level: options.Logging = options.LogLevel.INFO,
+    owner: options.OwnerOption = None,
+) -> None:
+    """Run a dispatcher, which tells readers who the workers are."""
+    configure_logging(log_level, "dispatcher")
+    stop: queue.SimpleQueue[None] = queue.SimpleQueue()
+    _on_stop_signals(lambda: stop.put(None))
+    with _reporting_to(owner) as parent:
+        server = Dispatcher(Ports(host, port, http_port))
+        server.start()
+        log.info("listening on %s", server.address)
+        parent.report_ready(server.address)
+        stop.get()
+        server.stop()
+
+
+def worker(
+    dispatcher: Annotated[str, typer.Option(metavar="HOST:PORT", help="The dispatcher to register with.")],
+    pipeline: options.Pipelines,
+    args: options.Args = None,
+    path: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Import from here, before the current folder.")
+    ] = None,
+    host: options.Host = LOOPBACK,
+    port: options.Port = 5051,
+    data_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="The port for steps.", show_default="the port after --port"),
+    ] = None,
+    http_port: options.HttpPort = None,
+    advertise_host: Annotated[
+        str | None, typer.Option(help="The host that readers dial.", show_default="as the dispatcher sees it")
+    ] = None,
+    processes: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="How many run pipelines.", show_default="one for each core"),
+    ] = None,
+    drain_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds to finish accepted steps on SIGTERM.")
+    ] = 20,
+    log_level: options.Logging = options.LogLevel.INFO,
+    owner: options.OwnerOption = None,
+) -> None:
+    """Run a worker, which computes steps for readers."""
+    configure_logging(log_level, "worker")
+    with _reporting_to(owner) as parent:
+        config = WorkerConfig(
+            dispatcher=Address.parse(dispatcher),
+            pipelines=pipeline_specs(options.read_entrypoints(pipeline), options.read_args(args)),
+            path=[*(os.path.abspath(folder) for folder in path or []), os.getcwd()],
+            ports=Ports(host, port, http_port),
+            data_port=data_port if data_port is not None else port and port + 1,
+            advertise_host=advertise_host,
+            processes=processes or usable_cores(),
+            drain_seconds=drain_timeout,
+            log_level=log_level,
+        )
+        server = Worker(config)
+        _on_stop_signals(server.stop)
+        server.run(parent.report_ready)
+
+
+def _on_stop_signals(stop: Callable[[], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop())
+
+
+@contextmanager
+def _reporting_to(option: str | None) -> Iterator[Owner]:
+    owner = Owner(option)
+    try:
+        yield owner
+    except FeedlineError as error:
+        if owner.report_failure(error):
+            raise typer.Exit(1) from None
+        raise

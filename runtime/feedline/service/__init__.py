@@ -1,0 +1,1 @@
+"""The servers: dispatcher and worker, and the local service that runs both."""

@@ -1,0 +1,61 @@
+"""A worker's heartbeats to the dispatcher."""
+
+import logging
+import threading
+
+from feedline.errors import FeedlineError
+from feedline.wire import control_pb2 as control
+from feedline.wire.address import Address
+from feedline.wire.retry import Backoff
+from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient
+
+log = logging.getLogger(__name__)
+
+_CALL_SECONDS = 2.0
+
+
+class Announcer(threading.Thread):
+    """On its own thread, so that an unreachable dispatcher never delays a reader's connection."""
+
+    def __init__(self, dispatcher: Address) -> None:
+        super().__init__(name="feedline-announcer", daemon=True)
+        self._client = DispatcherClient(dispatcher)
+        self._worker = control.Worker()
+        self._leaving = False
+        self._hurry = threading.Event()
+        self.accepted = False
+
+    def announce(self, worker: control.Worker) -> None:
+        """Say this from now on. The first call starts the heartbeats."""
+        previous, self._worker = self._worker, worker
+        if self.ident is None:
+            self.start()
+        elif worker.draining != previous.draining:
+            self._hurry.set()
+
+    def leave(self) -> None:
+        self._leaving = True
+        self._hurry.set()
+        if self.is_alive():
+            self.join(_CALL_SECONDS)
+
+    def run(self) -> None:
+        backoff, reachable, leaving = Backoff(cap=HEARTBEAT_SECONDS), None, False
+        while not leaving:
+            self._hurry.clear()
+            leaving = self._leaving
+            request = control.WorkerHeartbeatRequest(worker=self._worker, leaving=leaving)
+            try:
+                self._client.worker_heartbeat(request, _CALL_SECONDS)
+            except FeedlineError as error:
+                if reachable is not False and not leaving:
+                    log.warning("%s; will keep trying", error)
+                reachable = False
+            else:
+                if not reachable:
+                    log.info("registered with the dispatcher at %s", self._client.address)
+                reachable = self.accepted = True
+                backoff.reset()
+            if not leaving:
+                self._hurry.wait(HEARTBEAT_SECONDS if reachable else backoff.next_delay())
+        self._client.close()

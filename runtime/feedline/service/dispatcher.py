@@ -1,0 +1,71 @@
+"""The dispatcher: the registry behind gRPC. It is never on the data path."""
+
+import ipaddress
+import json
+import threading
+import time
+from urllib.parse import unquote
+
+import grpc
+
+from feedline.service.http import Reply
+from feedline.service.registry import Registry
+from feedline.service.server import Ports, Server
+from feedline.service.status import status_document
+from feedline.wire import control_pb2 as control
+from feedline.wire.address import Address
+from feedline.wire.rpc import DISPATCHER
+
+
+class Dispatcher:
+    def __init__(self, ports: Ports) -> None:
+        self._lock = threading.Lock()
+        self._registry = Registry(time.monotonic())
+        self._server = Server(ports)
+        self._server.add_service(
+            DISPATCHER,
+            {
+                "WorkerHeartbeat": self._worker_heartbeat,
+                "ReaderHeartbeat": self._reader_heartbeat,
+                "GetStatus": lambda request, context: self._status(),
+            },
+        )
+        self._server.add_page("/status", self._status_page)
+        self.address = self._server.address
+
+    def start(self) -> None:
+        self._server.start()
+        self._server.set_ready(True)
+
+    def stop(self) -> None:
+        self._server.stop()
+
+    def _worker_heartbeat(
+        self, request: control.WorkerHeartbeatRequest, context: grpc.ServicerContext
+    ) -> control.WorkerHeartbeatResponse:
+        address = request.worker.address
+        if not (address.id and address.processes and 0 < address.data_port < 65536):
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a worker needs an id, a process and a data port")
+        address.host = address.host or _reachable_host(context.peer())
+        with self._lock:
+            self._registry.worker_heartbeat(request, time.monotonic())
+        return control.WorkerHeartbeatResponse()
+
+    def _reader_heartbeat(
+        self, request: control.ReaderHeartbeatRequest, context: grpc.ServicerContext
+    ) -> control.ReaderHeartbeatResponse:
+        with self._lock:
+            return self._registry.reader_heartbeat(request, time.monotonic())
+
+    def _status(self) -> control.ServiceStatus:
+        with self._lock:
+            return self._registry.status(time.monotonic())
+
+    def _status_page(self) -> Reply:
+        return Reply(200, json.dumps(status_document(self._status(), self.address.host)), "application/json")
+
+
+def _reachable_host(peer: str) -> str:
+    """The host in gRPC's `ipv4:HOST:PORT`, or empty for loopback, which would mean nothing to a reader."""
+    host = Address.parse(unquote(peer).partition(":")[2]).host
+    return "" if ipaddress.ip_address(host).is_loopback else host

@@ -1,0 +1,102 @@
+"""A whole service on this machine, as real processes."""
+
+import os
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from feedline.errors import FeedlineError
+from feedline.pipeline.arguments import whole_number
+from feedline.service.catalog import pipeline_specs
+from feedline.service.owner import OwnedServer
+
+MAX_WORKERS = 1024
+
+_DRAIN_SECONDS = 20.0
+_QUIET = "--log-level=warning"
+
+
+class LocalService:
+    """A dispatcher and `workers` one-process workers on loopback. They end when this process does.
+
+    Args:
+        pipelines: Each pipeline's name and its `MODULE:FUNCTION`. Workers import from this process's
+            `sys.path` and the current folder.
+        workers: How many to start with.
+        args: For a pipeline's name, the keyword arguments that its function is called with.
+    """
+
+    def __init__(
+        self,
+        pipelines: Mapping[str, str],
+        workers: int = 2,
+        *,
+        args: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None:
+        self._worker_options = [f"--path={os.path.abspath(folder)}" for folder in sys.path]
+        for name, spec in pipeline_specs(pipelines, args or {}).items():
+            self._worker_options += [f"--pipeline={name}={spec.entrypoint}", f"--args={name}={spec.args}"]
+        whole_number("workers", workers, 0, MAX_WORKERS)
+
+        self._servers = [OwnedServer(["dispatcher", "--port=0", _QUIET])]
+        self._finalizer = weakref.finalize(self, _kill_all, self._servers, os.getpid())
+        try:
+            self.address = str(self._servers[0].wait_until_ready())
+            self.scale(workers)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The live workers' process ids, oldest first."""
+        return [worker.process.pid for worker in self._workers()]
+
+    def scale(self, workers: int) -> None:
+        """Start or drain workers until that many are ready. Dead ones do not count."""
+        whole_number("workers", workers, 0, MAX_WORKERS)
+        if not self._finalizer.alive:
+            raise FeedlineError("the service is closed")
+        present = self._workers()
+        self._drain(present[workers:])
+        command = ["worker", f"--dispatcher={self.address}", "--port=0", "--processes=1", _QUIET]
+        added = [OwnedServer(command + self._worker_options) for _ in range(workers - len(present))]
+        self._servers[1:] = present[:workers] + added
+        try:
+            for worker in added:
+                worker.wait_until_ready()
+        except BaseException:
+            _kill_all(added, os.getpid())
+            raise
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _workers(self) -> list[OwnedServer]:
+        return [server for server in self._servers[1:] if server.alive]
+
+    def _drain(self, workers: list[OwnedServer]) -> None:
+        for worker in workers:
+            worker.process.terminate()
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for worker in workers:
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(max(0.0, deadline - time.monotonic()))
+            worker.kill()
+
+
+def _kill_all(servers: list[OwnedServer], owner: int) -> None:
+    # A fork of the owner runs its finalizers too.
+    if os.getpid() == owner:
+        for server in reversed(servers):
+            server.kill()

@@ -1,0 +1,128 @@
+"""One process of a worker: it runs the user's code and serves readers. The supervisor starts it."""
+
+import faulthandler
+import logging
+import secrets
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from feedline.devices.names import host_device
+from feedline.errors import FeedlineError
+from feedline.service.catalog import Catalog
+from feedline.service.lifetime import die_with_parent_thread, exit_with_parent
+from feedline.service.logs import configure_logging
+from feedline.service.session import ProcessContext, Session
+from feedline.wire import control_pb2 as control
+from feedline.wire import data_pb2 as data
+from feedline.wire import frames
+from feedline.wire.channel import Channel
+from feedline.wire.messages import encode_error
+
+log = logging.getLogger("feedline.service.process")
+
+MAX_SESSIONS = 1024
+
+_REPORT_SECONDS = 0.25
+
+
+class Process:
+    def __init__(self, supervisor: Channel, context: ProcessContext) -> None:
+        self._supervisor = supervisor
+        self._context = context
+        self._lock = threading.Lock()
+        self._sessions: list[Session] = []
+        self._draining = False
+        self._busy_since: float | None = None
+
+    def serve(self) -> None:
+        """Runs until it is drained. User code runs on this, the main thread, and on no other."""
+        signal.signal(signal.SIGTERM, self._drain)
+        for task in (self._adopt_connections, self._report):
+            threading.Thread(target=task, name=f"feedline{task.__name__}", daemon=True).start()
+        while True:
+            if session := self._context.runnable.get():
+                self._take_turn(session)
+            if session is None or self._draining:
+                with self._lock:
+                    self._sessions = sessions = [each for each in self._sessions if not each.closed]
+                if self._draining and not sessions:
+                    return
+                for each in sessions if self._draining else ():
+                    each.go_away()
+                del sessions
+            del session  # a closed one would keep its slots while we wait
+
+    def _take_turn(self, session: Session) -> None:
+        began = self._busy_since = time.monotonic()
+        session.take_turn()
+        with self._lock:
+            self._busy_since = None
+            self._context.totals.busy_seconds += time.monotonic() - began
+
+    def _drain(self, *_: object) -> None:
+        self._draining = True
+        self._context.runnable.put(None)
+
+    def _adopt_connections(self) -> None:
+        with suppress(OSError):
+            while True:
+                byte, fds, _, _ = socket.recv_fds(self._supervisor.socket, 1, 1)
+                if not byte:
+                    return
+                for fd in fds:
+                    self._adopt(socket.socket(fileno=fd))
+
+    def _adopt(self, sock: socket.socket) -> None:
+        sock.set_inheritable(False)
+        with self._lock:
+            if len(self._sessions) >= MAX_SESSIONS:
+                log.warning("turned a reader away: this process has %d already", MAX_SESSIONS)
+            elif not self._draining:
+                self._sessions.append(Session(sock, self._context))
+                self._sessions[-1].start()
+                return
+        sock.close()
+
+    def _report(self) -> None:
+        with suppress(OSError):
+            while True:
+                totals = control.Totals()
+                with self._lock:
+                    totals.CopyFrom(self._context.totals)
+                    if self._busy_since is not None:
+                        totals.busy_seconds += time.monotonic() - self._busy_since
+                self._supervisor.send(data.ProcessReport(totals=totals))
+                time.sleep(_REPORT_SECONDS)
+
+
+def main(supervisor_fd: int) -> int:
+    # Ctrl-C reaches the whole process group, and it is for the supervisor to answer.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    die_with_parent_thread()
+    faulthandler.enable()
+    supervisor = Channel(socket.socket(fileno=supervisor_fd))
+    supervisor.socket.set_inheritable(False)
+    try:
+        config = supervisor.receive(data.ProcessConfig, frames.FROM_WORKER).header
+    except OSError:
+        return 1
+    exit_with_parent(config.supervisor_pid)
+    configure_logging(config.log_level, f"worker process {config.index}")
+    sys.path[:0] = config.path
+    try:
+        catalog = Catalog(config.pipelines)
+    except FeedlineError as error:
+        supervisor.send(data.ProcessReport(error=encode_error(error)))
+        return 1
+    device = host_device(f"feedline-{config.worker_id}", config.index)
+    Process(supervisor, ProcessContext(config.worker_id, device, secrets.randbits(64), catalog)).serve()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1])))

@@ -1,0 +1,89 @@
+"""What dispatcher and worker share: a gRPC port with health and reflection, and an optional HTTP port."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from feedline.service.http import HttpServer, Page, Reply
+from feedline.wire import transports
+from feedline.wire.address import LOOPBACK, Address
+
+_THREADS = 8
+_STOP_SECONDS = 1.0
+
+Method = Callable[[Any, grpc.ServicerContext], Any]
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Port 0 picks a free one."""
+
+    host: str = LOOPBACK
+    control: int = 0
+    http: int | None = None
+
+
+class Server:
+    """Binds when it is made, and reports itself not ready until `set_ready`."""
+
+    def __init__(self, ports: Ports) -> None:
+        self._ports = ports
+        self._ready = False
+        self._health = health.HealthServicer()
+        self._service_names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+        self._pages: dict[str, Page] = {"/healthz": lambda: Reply(200, "ok\n"), "/readyz": self._readiness}
+        self._http: HttpServer | None = None
+
+        wanted = Address(ports.host, ports.control)
+        if wanted.port:
+            # gRPC would not say why it cannot bind.
+            transports.listen_tcp(wanted).close()
+        # By default gRPC lets a second server share the port, and each would get half of the calls.
+        self._grpc = grpc.server(ThreadPoolExecutor(_THREADS), options=[("grpc.so_reuseport", 0)])
+        self.address = wanted._replace(port=self._grpc.add_insecure_port(str(wanted)))
+        self.set_ready(False)
+
+    def add_service(self, service: ServiceDescriptor, methods: Mapping[str, Method]) -> None:
+        handlers = {
+            method.name: grpc.unary_unary_rpc_method_handler(
+                methods[method.name],
+                GetMessageClass(method.input_type).FromString,
+                GetMessageClass(method.output_type).SerializeToString,
+            )
+            for method in service.methods
+        }
+        self._grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+        )
+        self._service_names.append(service.full_name)
+
+    def add_page(self, path: str, page: Page) -> None:
+        self._pages[path] = page
+
+    def start(self) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        reflection.enable_server_reflection(self._service_names, self._grpc)
+        if self._ports.http is not None:
+            self._http = HttpServer(Address(self._ports.host, self._ports.http), self._pages)
+        self._grpc.start()
+
+    def set_ready(self, ready: bool) -> None:
+        self._ready = ready
+        statuses = health_pb2.HealthCheckResponse
+        self._health.set("", statuses.SERVING if ready else statuses.NOT_SERVING)
+
+    def stop(self) -> None:
+        self.set_ready(False)
+        self._grpc.stop(_STOP_SECONDS).wait()
+        if self._http:
+            self._http.stop()
+
+    def _readiness(self) -> Reply:
+        return Reply(200, "ready\n") if self._ready else Reply(503, "not ready\n")

@@ -1,0 +1,230 @@
+"""One reader's connection to a worker's process.
+
+Each session has a thread that receives and one that sends. The process's main thread does all the computing,
+one frame for each session in turn, so a reader that stops listening holds up nobody but itself.
+"""
+
+import logging
+import os
+import queue
+import socket
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from feedline.errors import FeedlineError, ProtocolError, UnavailableError
+from feedline.pipeline.builder import Pipeline
+from feedline.service.answer import Answer, Outgoing
+from feedline.service.catalog import Catalog
+from feedline.wire import control_pb2 as control
+from feedline.wire import data_pb2 as data
+from feedline.wire import frames, transports
+from feedline.wire.buffers import BufferPool
+from feedline.wire.channel import Channel
+from feedline.wire.messages import encode_error, encode_outline
+from feedline.wire.rendezvous import RendezvousKey
+from feedline.wire.slots import SlotWriter
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUED_REQUESTS = 64
+
+_UNSENT_FRAMES = 2
+_GREETING_SECONDS = 10.0
+_FLUSH_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class ProcessContext:
+    """What a process's sessions share."""
+
+    worker_id: str
+    device: str
+    incarnation: int
+    catalog: Catalog
+    # Sessions that need the main thread. None only wakes it.
+    runnable: "queue.SimpleQueue[Session | None]" = field(default_factory=queue.SimpleQueue)
+    buffers: BufferPool = field(default_factory=lambda: BufferPool(spare=4))
+    totals: control.Totals = field(default_factory=control.Totals)
+
+
+class Session:
+    def __init__(self, sock: socket.socket, context: ProcessContext) -> None:
+        self._channel = Channel(sock)
+        self._context = context
+        self._slots = SlotWriter() if self._channel.is_local else None
+        self._pipeline: Pipeline | None = None
+        self._turns: Iterator[list[Outgoing]] | None = None
+        self._warned = False
+
+        self._changed = threading.Condition()
+        self._inbox: deque[data.ReaderFrame] = deque()
+        self._outbox: deque[Outgoing] = deque()  # a frame stays here until it is sent
+        self._scheduled = False
+        self.closed = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._receive_loop, name="feedline-receive", daemon=True).start()
+
+    # --- The main thread
+
+    def take_turn(self) -> None:
+        try:
+            if not self.closed:
+                self._work()
+        except FeedlineError as error:
+            log.warning("refused a reader: %s", error)
+            self._send(Outgoing(data.WorkerFrame(refusal=encode_error(error))))
+            self._flush()
+            self._close()
+        with self._changed:
+            self._scheduled = False
+            self._schedule()
+
+    def go_away(self) -> None:
+        """Tell the reader to ask for no more. It hangs up once it has what it asked for."""
+        if self._pipeline and not self._warned:
+            self._warned = True
+            self._send(Outgoing(data.WorkerFrame(go_away=data.GoAway())))
+
+    def _work(self) -> None:
+        if self._turns is None:
+            with self._changed:
+                message = self._inbox.popleft()
+            if self._pipeline is None:
+                self._welcome(message.hello)
+                return
+            self._turns = self._answer(message.request, self._pipeline)
+        outgoing = next(self._turns)
+        for frame in outgoing:
+            self._context.totals.steps += frame.steps
+            self._context.totals.bytes += frame.nbytes
+            self._send(frame)
+        final = outgoing[-1].header
+        if final.steps.last or final.HasField("failure"):
+            # Runs the generator's own ending.
+            next(self._turns, None)
+            self._turns = None
+
+    def _welcome(self, hello: data.Hello) -> None:
+        context = self._context
+        if hello.protocol_version < 1:
+            raise ProtocolError("a connection must open with a greeting that has a protocol version")
+        if hello.worker_id != context.worker_id:
+            raise UnavailableError(f"this address now belongs to worker {context.worker_id}")
+        self._pipeline, code_version = context.catalog.open(hello.pipeline, hello.params)
+        welcome = data.Welcome(
+            protocol_version=min(hello.protocol_version, frames.PROTOCOL_VERSION),
+            device=context.device,
+            incarnation=context.incarnation,
+            outline=encode_outline(self._pipeline.outline()),
+            code_version=code_version,
+        )
+        self._send(Outgoing(data.WorkerFrame(welcome=welcome)))
+
+    def _answer(self, request: data.Request, pipeline: Pipeline) -> Iterator[list[Outgoing]]:
+        if RendezvousKey.parse(request.key).src_incarnation != self._context.incarnation:
+            raise ProtocolError(f"the request {request.key} is for another incarnation of this worker")
+        if request.isolate:
+            self._send(Outgoing(data.WorkerFrame(started=data.Started(key=request.key))))
+            self._flush()
+        yield from Answer(request, pipeline, self._context.buffers, self._slots).turns()
+        if request.isolate:
+            self._flush()
+
+    def _send(self, frame: Outgoing) -> None:
+        with self._changed:
+            if self.closed:
+                _close_fd(frame)
+            else:
+                self._outbox.append(frame)
+                self._changed.notify_all()
+
+    def _flush(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.closed or not self._outbox, _FLUSH_SECONDS)
+
+    # --- Any thread
+
+    def _schedule(self) -> None:
+        has_work = self._turns is not None or self._inbox
+        if has_work and len(self._outbox) < _UNSENT_FRAMES and not (self._scheduled or self.closed):
+            self._scheduled = True
+            self._context.runnable.put(self)
+
+    def _close(self) -> None:
+        with self._changed:
+            if not self.closed:
+                self.closed = True
+                self._channel.interrupt()
+                self._changed.notify_all()
+        self._context.runnable.put(None)
+
+    # --- The session's own threads
+
+    def _receive_loop(self) -> None:
+        sender = threading.Thread(target=self._send_loop, name="feedline-send", daemon=True)
+        sock = self._channel.socket
+        try:
+            sender.start()
+            if not self._channel.is_local:
+                transports.tune_tcp(sock)
+            sock.settimeout(_GREETING_SECONDS)
+            greeting = self._receive()
+            sock.settimeout(None)
+            self._accept(greeting)
+            while True:
+                self._accept(self._receive())
+        except ProtocolError as error:
+            log.warning("hung up on a reader: %s", error)
+        except OSError as error:
+            log.debug("a reader is gone: %s", error)
+        finally:
+            self._close()
+            if sender.is_alive():
+                sender.join()
+            for frame in self._outbox:
+                _close_fd(frame)
+            self._outbox.clear()
+            self._channel.close()
+
+    def _receive(self) -> data.ReaderFrame:
+        frame = self._channel.receive(data.ReaderFrame, frames.FROM_READER)
+        if frame.fd is not None:
+            os.close(frame.fd)
+        return frame.header
+
+    def _accept(self, message: data.ReaderFrame) -> None:
+        if self._slots:
+            self._slots.release(message.request.released_slots)
+        with self._changed:
+            if len(self._inbox) >= MAX_QUEUED_REQUESTS:
+                raise ProtocolError(f"it queued more than {MAX_QUEUED_REQUESTS} requests")
+            self._inbox.append(message)
+            self._schedule()
+
+    def _send_loop(self) -> None:
+        try:
+            while self._send_next():
+                pass
+        except OSError:
+            self._close()
+
+    def _send_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self.closed or self._outbox)
+            if self.closed:
+                return False
+            frame = self._outbox[0]
+        self._channel.send(frame.header, frame.payload, frame.fd)
+        with self._changed:
+            _close_fd(self._outbox.popleft())
+            self._changed.notify_all()
+            self._schedule()
+        return True
+
+
+def _close_fd(frame: Outgoing) -> None:
+    if frame.fd is not None:
+        os.close(frame.fd)
