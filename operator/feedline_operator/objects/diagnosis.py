@@ -38,6 +38,8 @@ def describe_exit(pod: Manifest, container: str, terminated: Manifest) -> str:
     text = f"Container {container} of pod {name_of(pod)} exited with code {terminated['exitCode']}"
     if terminated.get("reason", "Error") != "Error":
         text += f" ({terminated['reason']})"
+    if is_terminating(pod):
+        text += " after the pod was deleted"
     last_words = terminated.get("message", "").strip()
     if len(last_words) > _LAST_WORDS_LENGTH:
         last_words = "..." + last_words[-_LAST_WORDS_LENGTH:]

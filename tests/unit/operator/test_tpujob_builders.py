@@ -55,6 +55,11 @@ def test_the_service_publishes_the_hosts_names_before_they_are_ready():
     assert service["spec"]["selector"].items() <= job["spec"]["template"]["metadata"]["labels"].items()
 
 
+def test_no_host_is_restarted_alone():
+    job = build_job(tpu_job())
+    assert (job["spec"]["backoffLimit"], pod_spec(job)["restartPolicy"]) == (0, "Never")
+
+
 def test_a_rehearsal_asks_for_no_tpu():
     spec = pod_spec(build_job(tpu_job(rehearsal=True)))
     assert not spec.keys() & {"nodeSelector", "tolerations"}

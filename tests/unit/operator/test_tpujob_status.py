@@ -62,6 +62,12 @@ def test_the_first_host_to_fail_is_blamed():
     assert event == Problem("HostFailed", "Container main of pod host-1 exited with code 1: loss is NaN")
 
 
+def test_a_deleted_host_is_told_from_a_crashed_one():
+    deleted = host(phase="Failed", state=exited(137))
+    deleted["metadata"] |= DELETED
+    assert outcome(batch_job("Failed"), deleted).events[0].message.endswith("137 after the pod was deleted")
+
+
 def test_a_pod_that_the_kubelet_turned_away_gives_its_reason():
     evicted = host(phase="Failed")
     evicted["status"]["message"] = "The node was low on memory"
