@@ -1,0 +1,41 @@
+"""Manifests for the tests."""
+
+from pathlib import Path
+
+WORKER_IMAGE = "localhost/feedline-worker:dev"
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+def resource(kind, name, spec):
+    return {"apiVersion": "feedline.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def code(source=None):
+    """The ConfigMap that `data_service` refers to."""
+    files = {"pipelines.py": source or (PROGRAMS / "pipelines.py").read_text()}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "code"}, "data": files}
+
+
+def data_service(name="data", *, replicas=1, template=None, **spec):
+    defaults = {
+        "code": {"configMapName": "code"},
+        "pipelines": [{"name": "train", "entrypoint": "pipelines:train"}],
+        "workers": {"replicas": replicas, "processes": 1, "template": template},
+    }
+    return resource("DataService", name, defaults | spec)
+
+
+def tpu_job(script="pass", name="job", **spec):
+    """A rehearsal on two hosts, each of which runs `script` in Python."""
+    container = {"name": "trainer", "image": WORKER_IMAGE, "command": ["python", "-c", script]}
+    defaults = {
+        "accelerator": "v5e",
+        "topology": "2x4",
+        "rehearsal": True,
+        "template": {"spec": {"containers": [container], "terminationGracePeriodSeconds": 1}},
+    }
+    return resource("TPUJob", name, defaults | spec)
+
+
+def workers_of(name="data"):
+    return f"feedline.dev/data-service={name},app.kubernetes.io/component=worker"

@@ -1,0 +1,28 @@
+"""Reads whole epochs from the service until stdin closes, and checks each against the in-process run."""
+
+import select
+import sys
+
+import pipelines
+
+import feedline as fl
+
+
+def as_bytes(batch):
+    return {field: values.tobytes() for field, values in batch.items()}
+
+
+def more_epochs():
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        yield
+    yield  # one more, begun after whatever the test did before it closed stdin
+
+
+with fl.Loader("train", seed=7, timeout=90) as remote, fl.Loader(pipelines.train(), seed=7) as local:
+    for _ in more_epochs():
+        ids = []
+        for theirs, ours in zip(remote, local, strict=True):
+            assert as_bytes(theirs) == as_bytes(ours), f"epoch {remote.epoch} differs"
+            ids += theirs["id"].tolist()
+        assert sorted(ids) == list(range(2048))
+        print(f"epoch {remote.epoch} is identical", flush=True)

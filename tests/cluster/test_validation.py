@@ -1,0 +1,61 @@
+"""What the API server accepts and refuses, with no help from the operator."""
+
+import pytest
+
+from tests.cluster.kubectl import ROOT, CommandError, Kubectl
+from tests.cluster.manifests import data_service, tpu_job
+
+pytestmark = pytest.mark.cluster
+
+TRAIN = {"name": "train", "entrypoint": "pipelines:train"}
+REFUSALS = {
+    "long name": (data_service("d" * 41), "at most 40 characters"),
+    "long job name": (tpu_job(name="j" * 41), "at most 40 characters"),
+    "dotted name": (data_service("a.b"), "must start with a letter"),
+    "leading digit": (tpu_job(name="1st"), "must start with a letter"),
+    "another's Service": (data_service("photos-workers"), "must not end in"),
+    "a job's Service": (data_service("resnet-hosts"), "must not end in"),
+    "no pipelines": (data_service(pipelines=[]), "at least 1 items"),
+    "pipeline twice": (data_service(pipelines=[TRAIN, TRAIN]), "Duplicate value"),
+    "pipeline name": (data_service(pipelines=[TRAIN | {"name": "a=b"}]), r"pipelines\[0\].name"),
+    "entrypoint": (data_service(pipelines=[TRAIN | {"entrypoint": "a.train"}]), "must be MODULE:FUNCTION"),
+    "negative replicas": (data_service(replicas=-1), "greater than or equal to 0"),
+    "misspelt field": (data_service(imgae="x"), 'unknown field "spec.imgae"'),
+    "accelerator": (tpu_job(accelerator="v9"), 'supported values: "v5e"'),
+    "topology": (tpu_job(topology="3x3"), "topology of v5e must be one of 1x1, 2x2, 2x4"),
+    "no containers": (tpu_job(template={"spec": {"containers": []}}), "at least 1 items"),
+    "lone restarts": (
+        tpu_job(template={"spec": {"containers": [{"name": "a"}], "restartPolicy": "OnFailure"}}),
+        'supported values: "Never"',
+    ),
+}
+
+
+@pytest.fixture
+def api(system):
+    return Kubectl(system.kubeconfig, "default")
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_a_bad_resource_is_refused_with_the_reason(api, case):
+    manifest, reason = REFUSALS[case]
+    with pytest.raises(CommandError, match=reason):
+        api.apply(manifest, dry_run=True)
+
+
+def test_the_longest_names_are_accepted(api):
+    assert api.apply(data_service("d" * 40), tpu_job(name="j" * 40), dry_run=True).count("created") == 2
+
+
+@pytest.mark.parametrize("sample", sorted(ROOT.glob("manifests/samples/*")), ids=lambda path: path.name)
+def test_a_sample_is_accepted(api, sample):
+    assert "feedline.dev/" in api("apply", "--dry-run=server", f"--filename={sample}")
+
+
+def test_a_job_cannot_change(kube):
+    job = tpu_job(dataService="absent")
+    kube.apply(job)
+    kube("label", "tpujob/job", "team=vision")
+    for edited in (tpu_job(dataService="absent", topology="4x4"), tpu_job("print()", dataService="absent")):
+        with pytest.raises(CommandError, match="spec cannot change"):
+            kube.apply(edited)
