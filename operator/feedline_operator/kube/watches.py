@@ -21,6 +21,11 @@ async def watch(selectors: Mapping[Kind, str | None], listener: Listener, stop: 
     registry = kopf.OperatorRegistry()
     settings = _settings()
     kopf.on.login(registry=registry)(kopf.login_via_client)
+
+    @kopf.on.cleanup(registry=registry)
+    async def on_exit(**_: Any) -> None:
+        stop.set()  # after a signal, kopf would otherwise wait 5 s for its own waiter on this flag
+
     for kind, selector in selectors.items():
         _register(registry, kind, listener)
         if selector is not None:
