@@ -39,9 +39,9 @@ def kube(system):
     )
     yield kube
     # pytest shows this only for a test that failed.
-    print(kube("get", "feedline,pods", "--output=wide"), kube("events"), sep="\n")
+    print(kube("get", "dataservices,tpujobs,pods", "--output=wide"), kube("events"), sep="\n")
     log = system("logs", "--selector=app.kubernetes.io/name=feedline-operator", "--tail=-1")
     print(*(line for line in log.splitlines() if kube.namespace in line), sep="\n")
-    kube("delete", "feedline", "--all")
+    kube("delete", "dataservices,tpujobs", "--all")
     kube("delete", "namespace", kube.namespace, "--wait=false")
     assert not re.search(r"^\S+ \S+ ERROR ", log, re.MULTILINE), log
