@@ -1,4 +1,4 @@
-"""The entry point."""
+"""Puts the commands together, and turns errors into messages."""
 
 import sys
 from typing import Annotated
@@ -31,7 +31,7 @@ def _root(
     """Feedline keeps accelerators fed."""
 
 
-def main() -> None:
+def run() -> None:
     try:
         app(prog_name="feedline")
     except PipelineError as error:

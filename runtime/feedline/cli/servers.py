@@ -13,12 +13,12 @@ import typer
 
 from feedline.cli import options
 from feedline.errors import FeedlineError
-from feedline.service.catalog import pipeline_specs
 from feedline.service.cores import usable_cores
 from feedline.service.dispatcher import Dispatcher
 from feedline.service.logs import configure_logging
 from feedline.service.owner import Owner
 from feedline.service.server import Ports
+from feedline.service.specs import pipeline_specs
 from feedline.service.worker import Worker, WorkerConfig
 from feedline.wire.address import LOOPBACK, Address
 

@@ -24,7 +24,7 @@ from feedline.errors import (
     ProtocolError,
     ServiceTimeoutError,
 )
-from feedline.pipeline.order import differences
+from feedline.pipeline.fingerprint import differences
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
@@ -167,7 +167,9 @@ class RemoteFeed:
             link.hang_up()
 
     def _fail(self, error: FeedlineError) -> None:
+        """Nothing more can be read, so hang up on everybody."""
         self._fatal = self._fatal or error
+        self._membership.stop()
         self._changed.notify_all()
 
     # --- The membership's thread

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import ConfigError, StateError
 from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.order import differences
+from feedline.pipeline.fingerprint import differences
 from feedline.pipeline.plan import Plan, Position
 
 STATE_FORMAT = 1

@@ -1,4 +1,4 @@
-"""Checks of the numbers and choices that users pass."""
+"""Checks of the numbers, choices and names that users pass."""
 
 import operator
 from typing import Any
@@ -26,3 +26,10 @@ def whole_number(name: str, value: Any, minimum: int = 0, maximum: int = MAX_COU
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def split_entrypoint(spec: str) -> tuple[str, str]:
+    module, _, function = spec.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), *function.split("."))):
+        raise ConfigError(f"an entrypoint is MODULE:FUNCTION, such as pipelines:train, not {spec!r}")
+    return module, function

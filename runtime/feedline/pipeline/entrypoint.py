@@ -12,16 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import ConfigError, PipelineError
+from feedline.pipeline.arguments import split_entrypoint
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.executor import USER_FAILURES
 from feedline.pipeline.seeding import borrowed_generators, call_seeded, repeatably
-
-
-def split_entrypoint(spec: str) -> tuple[str, str]:
-    module, _, function = spec.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), *function.split("."))):
-        raise ConfigError(f"an entrypoint is MODULE:FUNCTION, such as pipelines:train, not {spec!r}")
-    return module, function
 
 
 class Entrypoint:

@@ -22,6 +22,7 @@ BLOCK_BYTES = 4 << 20
 """The most that a block of several stacked steps holds."""
 
 _ROWS_LOCATED_AT_ONCE = 1 << 15
+_EPOCHS_LOCATED_AT_ONCE = 8
 _UNREAD = object()
 # A stray sys.exit() in a stage must not end the worker.
 USER_FAILURES = (Exception, SystemExit)
@@ -58,7 +59,9 @@ class Executor:
     def run(self, start: Position, steps: int) -> Iterator[Block]:
         """Yield `steps` steps from `start`, each computed when it is asked for."""
         plan = self._plan
-        at_once = max(1, _ROWS_LOCATED_AT_ONCE // plan.rank_rows)
+        # Each epoch has keys of its own, so looking far ahead in a tiny dataset would delay the first step.
+        epochs_worth = _EPOCHS_LOCATED_AT_ONCE * plan.rows // plan.batch
+        at_once = max(1, min(_ROWS_LOCATED_AT_ONCE // plan.rank_rows, epochs_worth))
         for done in range(0, steps, at_once):
             position, count = plan.after(start, done), min(at_once, steps - done)
             rows = locate_rows(self._pipeline.order, plan, position, count)

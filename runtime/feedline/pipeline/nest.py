@@ -4,10 +4,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from feedline.pipeline.deferred import Array, Deferred
+from feedline.pipeline.dtypes import extended_dtype
 
 MAX_DEPTH = 32
 
@@ -73,11 +73,11 @@ def _to_numpy(value: Any) -> Array:
     if torch is None or not isinstance(value, torch.Tensor):
         return np.asarray(value)
     # NumPy has no bfloat16 or float8 of its own, so PyTorch will not convert them.
-    extended = getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None)
-    if extended is None:
+    name = str(value.dtype).removeprefix("torch.")
+    if not name.startswith(("bfloat16", "float8")):
         return np.asarray(value.numpy(force=True))
     bits = value.detach().view(torch.uint8 if value.element_size() == 1 else torch.int16)
-    array: Array = bits.numpy(force=True).view(extended)
+    array: Array = bits.numpy(force=True).view(extended_dtype(name))
     return array
 
 

@@ -1,18 +1,15 @@
 """Which record stands at each position of an epoch. Frozen under ORDER_VERSION."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline.errors import ConfigError
+from feedline.pipeline.fingerprint import Fingerprint
 from feedline.pipeline.keys import ORDER_VERSION, Words, derive_words, scramble
 from feedline.pipeline.permutation import permute
-
-Fingerprint = Mapping[str, str | int | bool | None]
-"""What gives a position its meaning. It is kept in parts, so that a refusal can name the one that changed."""
 
 
 class Sampler:
@@ -63,12 +60,3 @@ class Order:
     def fingerprint(self) -> Fingerprint:
         sample = f"{self.sampler.count} by weights {self.sampler.digest}" if self.sampler else None
         return {"version": ORDER_VERSION, "records": self.records, "shuffle": self.shuffled, "sample": sample}
-
-
-def differences(before: Mapping[str, object], after: Mapping[str, object]) -> str:
-    """What changed between two fingerprints, in words. Empty if nothing did."""
-    return "; ".join(
-        f"{name} was {before.get(name)!r} and is now {after.get(name)!r}"
-        for name in {**before, **after}
-        if before.get(name) != after.get(name)
-    )

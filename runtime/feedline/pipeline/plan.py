@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from feedline.errors import ConfigError
 from feedline.pipeline.arguments import MAX_COUNT
-from feedline.pipeline.order import Fingerprint
+from feedline.pipeline.fingerprint import Fingerprint
 
 Tail = Literal["keep", "drop", "pad"]
 

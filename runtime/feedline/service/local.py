@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from feedline.errors import FeedlineError
 from feedline.pipeline.arguments import whole_number
-from feedline.service.catalog import pipeline_specs
 from feedline.service.owner import OwnedServer
+from feedline.service.specs import pipeline_specs
 
 MAX_WORKERS = 1024
 

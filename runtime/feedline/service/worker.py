@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from feedline.service.acceptor import Acceptor
 from feedline.service.announcer import Announcer
-from feedline.service.catalog import PipelineSpecs
 from feedline.service.server import Ports, Server
+from feedline.service.specs import PipelineSpecs
 from feedline.service.supervisor import Supervisor
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data

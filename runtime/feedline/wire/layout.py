@@ -15,12 +15,12 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 
 from feedline.errors import ProtocolError
 from feedline.pipeline.deferred import Array, Deferred
+from feedline.pipeline.dtypes import extended_dtype, is_extended
 from feedline.pipeline.executor import Block
 from feedline.pipeline.nest import MAX_DEPTH, unstack
 from feedline.wire.buffers import ALIGNMENT, Bytes
@@ -31,12 +31,6 @@ _LONGEST_INLINE_TEXT = 256
 # A view would keep its whole frame alive, so a trainer that saves each batch's ids would save its images too.
 _SMALLEST_VIEW = 64 << 10
 _SMALLEST_VIEW_SHARE = 1 / 16
-
-_EXTENDED_DTYPES = {
-    name: np.dtype(kind)
-    for name, kind in vars(ml_dtypes).items()
-    if isinstance(kind, type) and issubclass(kind, np.generic)
-}
 
 
 class FlatBlock:
@@ -163,9 +157,9 @@ class _BlockReader:
 
 @functools.lru_cache(maxsize=256)
 def _dtype_name(dtype: np.dtype[Any]) -> Any:
-    return dtype.name if dtype.name in _EXTENDED_DTYPES else npy.dtype_to_descr(dtype)
+    return dtype.name if is_extended(dtype) else npy.dtype_to_descr(dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def _named_dtype(name: str) -> np.dtype[Any]:
-    return _EXTENDED_DTYPES[name] if name in _EXTENDED_DTYPES else np.dtype(name)
+    return np.dtype(name) if name.startswith(("<", ">", "|")) else extended_dtype(name)
