@@ -73,7 +73,8 @@ def _problem(deployment: Manifest, pods: list[Manifest]) -> Problem | None:
 
 
 def _worker_count(service: DataService, observed: Observed) -> str:
-    return f"{_count(observed.workers, 'readyReplicas')} of {service.spec.workers.replicas} workers are ready"
+    ready = _count(observed.workers, "readyReplicas")
+    return f"Workers: {ready} ready, {service.spec.workers.replicas} wanted"
 
 
 def _is_seen(deployment: Manifest) -> bool:

@@ -69,7 +69,7 @@ def test_the_status_of_a_ready_service():
                 "type": "Ready",
                 "status": "True",
                 "reason": "Serving",
-                "message": "2 of 2 workers are ready",
+                "message": "Workers: 2 ready, 2 wanted",
                 "observedGeneration": 3,
                 "lastTransitionTime": "2030-01-01T00:00:00Z",
             }
