@@ -9,6 +9,8 @@ import pytest
 from tests.cluster.kubectl import Kubectl
 
 OPERATOR_NAMESPACE = "feedline-system"
+# The API server answers 429 while it fills its cache of a new CRD, and kopf logs that retry as an error.
+UNEXPECTED_ERROR = re.compile(r"^\S+ \S+ ERROR (?!.*will retry.*storage is \(re\)initializing)", re.MULTILINE)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,4 +46,4 @@ def kube(system):
     print(*(line for line in log.splitlines() if kube.namespace in line), sep="\n")
     kube("delete", "dataservices,tpujobs", "--all")
     kube("delete", "namespace", kube.namespace, "--wait=false")
-    assert not re.search(r"^\S+ \S+ ERROR ", log, re.MULTILINE), log
+    assert not UNEXPECTED_ERROR.search(log), log
