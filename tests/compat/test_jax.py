@@ -1,0 +1,43 @@
+import http.server
+import os
+import sys
+import threading
+
+from tests.support.servers import feedline
+
+TRAINER = """
+import os
+import jax
+from jax.experimental import multihost_utils
+import feedline as fl
+
+os.environ.update(RANK="0", WORLD_SIZE="1")
+loader = fl.Loader("train")
+jax.distributed.initialize()
+assert multihost_utils.process_allgather(next(iter(loader))).tolist() == [[0, 1], [2, 3]]
+"""
+
+
+def test_a_bare_initialize_works_under_feedline_local_and_its_ranks_are_used():
+    requests = []
+
+    class StandIn(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), StandIn) as metadata:
+        threading.Thread(target=metadata.serve_forever, daemon=True).start()
+        result = feedline(
+            *(
+                "local",
+                "--pipeline=train=tests.support.pipelines:sized",
+                '--args=train={"size": 8}',
+                "--hosts=2",
+            ),
+            *("--", sys.executable, "-c", TRAINER),
+            env=os.environ | {"GCE_METADATA_IP": f"127.0.0.1:{metadata.server_port}"},
+        )
+        metadata.shutdown()
+    assert result.returncode == 0, result.stderr
+    assert requests == []

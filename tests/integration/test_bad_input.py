@@ -1,0 +1,231 @@
+import collections
+import os
+import socket
+import struct
+
+import pytest
+
+import feedline as fl
+from feedline.wire import data_pb2 as data
+from feedline.wire import frames
+from feedline.wire.address import Address
+from feedline.wire.channel import Channel
+from feedline.wire.rendezvous import RendezvousKey
+from tests.support.servers import feedline, status_of
+from tests.support.waiting import wait_for
+
+
+def test_an_unknown_pipeline_lists_the_known_ones(service):
+    with pytest.raises(fl.ConfigError, match=r"no pipeline named 'trian'; it offers: counting, failing, "):
+        len(fl.Loader("trian", service=service.address))
+
+
+@pytest.mark.parametrize(
+    ("how", "stage", "record", "reason"),
+    [
+        ("raise", "map(explode)", 13, "ValueError: bad record 13"),
+        ("stop", "map(explode)", 13, "StopIteration: bad record 13"),
+        ("exit", "map(explode)", 13, "SystemExit: 3"),
+        ("unsendable", "collate", None, "is of type object, which cannot leave a pipeline"),
+    ],
+)
+def test_a_failing_stage_reaches_the_trainer_at_its_step(load, service, how, stage, record, reason):
+    loader = load("failing", {"how": how})
+    batches = iter(loader)
+    assert [next(batches)[0] for _ in range(3)] == [0, 4, 8]
+    for _ in range(2):  # asking again is no way to skip the step
+        with pytest.raises(fl.PipelineError, match=reason) as caught:
+            next(batches)
+    assert (caught.value.stage, caught.value.record) == (stage, record)
+    assert "Traceback" in caught.value.traceback
+    assert record is None or ", in explode" in caught.value.traceback
+    assert loader.state_dict()["row"] == 12
+
+    loader.seek(4)
+    assert next(iter(loader))[0] == 16
+    assert [worker["restarts"] for worker in status_of(service.address)["workers"]] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "error", "reason"),
+    [
+        ("counting", {"sise": 3}, fl.ConfigError, r"\(size, batch, tail, shuffle\), not 'sise'"),
+        ("needs_params", {}, fl.ConfigError, "needs size in the Loader's params"),
+        ("needs_params", {"size": -1}, fl.PipelineError, "ValueError: a negative size"),
+        ("counting", {"size": {1}}, fl.ConfigError, "params must be a dict that JSON can hold"),
+        ("counting", {"tail": "x" * 300_000}, fl.ConfigError, "past the limit"),
+    ],
+    ids=["unknown", "missing", "raises", "not JSON", "huge"],
+)
+def test_bad_params_are_refused(service, name, params, error, reason):
+    with pytest.raises(error, match=reason):
+        len(fl.Loader(name, service=service.address, params=params))
+
+
+def test_params_cannot_set_what_the_service_pins(servers):
+    servers.start_workers(1, "sized", args={"size": 12, "batch": 3})
+    with fl.Loader("train", service=servers.address) as loader:
+        assert len(loader) == 4
+    with pytest.raises(fl.ConfigError, match="the service pins 'batch'"):
+        len(fl.Loader("train", service=servers.address, params={"batch": 2}))
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "reason"),
+    [
+        ("no_such_module:train", "ModuleNotFoundError: No module named 'no_such_module'"),
+        ("tests.support.pipelines:trian", "has no attribute 'trian'"),
+        ("tests.support.pipelines:not_a_pipeline", "must return a Pipeline, but returned list"),
+        ("tests.support.pipelines:sized", "needs size: give it in the service's args"),
+        ("tests.support.pipelines:dies_on_load", "was killed by SIGKILL while it loaded the pipelines"),
+        ("pipelines.py", "an entrypoint is MODULE:FUNCTION"),
+    ],
+)
+def test_a_bad_entrypoint_stops_the_worker_with_the_reason(servers, entrypoint, reason):
+    result = feedline(
+        "worker",
+        f"--dispatcher={servers.address}",
+        f"--pipeline=train={entrypoint}",
+        "--port=0",
+        "--processes=1",
+    )
+    assert result.returncode == 1
+    assert reason in result.stderr.splitlines()[-1]
+    assert servers.status()["workers"] == []
+
+
+def test_a_local_service_raises_the_reason_with_the_users_traceback(tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text("import feedline\n\n1 / 0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(fl.PipelineError, match=r'(?s)ZeroDivisionError.*broken.py", line 3'):
+        fl.LocalService({"train": "broken:train"})
+
+
+def test_with_no_dispatcher_the_reader_says_so_and_times_out(servers, caplog):
+    servers.dispatcher.kill()
+    with pytest.raises(fl.ServiceTimeoutError, match=f"no dispatcher answers at {servers.address}"):
+        len(fl.Loader("train", service=servers.address, timeout=3))
+    assert "for the dispatcher" in caplog.text
+
+
+def test_with_no_workers_the_reader_says_so_times_out_and_can_try_again(servers, caplog):
+    with fl.Loader("train", service=servers.address, timeout=3) as loader:
+        with pytest.raises(fl.ServiceTimeoutError, match="a worker that offers 'train'"):
+            len(loader)
+        assert "for a worker that offers 'train'" in caplog.text
+        servers.start_workers(1, "counting")
+        wait_for(lambda: loader.stats()["workers"], "the connection")
+        assert len(loader) == 3
+
+
+def test_a_workers_port_given_as_the_service_is_refused(service):
+    with pytest.raises(fl.ProtocolError, match="does not answer as a Feedline dispatcher"):
+        len(fl.Loader("counting", service=status_of(service.address)["workers"][0]["address"]))
+
+
+def test_a_worker_with_another_order_fails_the_reader_and_names_the_change(servers):
+    servers.start_workers(1, "sized", args={"size": 12})
+    with fl.Loader("train", service=servers.address, repeat=True) as loader:
+        batches = iter(loader)
+        next(batches)
+        servers.start_workers(1, "sized", args={"size": 16})
+        with pytest.raises(fl.PipelineChangedError, match="records was 12 and is now 16"):
+            collections.deque(batches, maxlen=0)
+
+
+def test_new_code_is_a_warning_or_on_request_an_error(servers, tmp_path, caplog):
+    def start(offset):
+        folder = tmp_path / str(offset)
+        folder.mkdir()
+        source = f"import feedline as fl\ntrain = lambda: fl.source(range(9)).map(lambda x: x + {offset})\n"
+        (folder / "edited.py").write_text(source)
+        return servers.start_workers(1, "edited:train", f"--path={folder}")[0]
+
+    old = start(0)
+    with (
+        fl.Loader("train", service=servers.address) as lenient,
+        fl.Loader("train", service=servers.address, on_code_change="fail") as strict,
+    ):
+        assert len(lenient) == len(strict) == 9
+        old.kill()
+        start(100)
+        assert list(lenient) == list(range(100, 109))
+        assert "has other code" in caplog.text
+        with pytest.raises(fl.PipelineChangedError, match="has other code"):
+            list(strict)
+
+
+def test_a_port_in_use_is_named(servers):
+    result = feedline("dispatcher", f"--port={Address.parse(servers.address).port}")
+    assert result.returncode == 1
+    assert f"cannot listen on {servers.address}: Address already in use" in result.stderr
+
+
+class TestTheDataPort:
+    @pytest.fixture
+    def worker(self, service):
+        """The worker must be unharmed afterwards."""
+        yield status_of(service.address)["workers"][0]
+        with fl.Loader("counting", service=service.address, transport="tcp") as loader:
+            assert len(list(loader)) == 3
+            wait_for(lambda: loader.stats()["workers"] == 2, "both workers")
+        assert [each["restarts"] for each in status_of(service.address)["workers"]] == [0, 0]
+
+    @pytest.fixture
+    def channel(self, worker):
+        with socket.create_connection(Address.parse(worker["data_address"]), 30) as sock:
+            yield Channel(sock)
+
+    def greet(self, channel, worker_id):
+        channel.socket.sendall(frames.encode_preamble(0))
+        hello = data.Hello(protocol_version=7, worker_id=worker_id, pipeline="pixels", params="{}")
+        channel.send(data.ReaderFrame(hello=hello))
+        return channel.receive(data.WorkerFrame, frames.FROM_WORKER).header
+
+    def ask(self, channel, welcome, stale=0, row=0, **fields):
+        key = RendezvousKey(welcome.device, welcome.incarnation ^ stale, "reader", "pixels", 0, row, 1)
+        channel.send(
+            data.ReaderFrame(request=data.Request(key=str(key), **{"steps": 1, "world_size": 1, **fields}))
+        )
+
+    @pytest.mark.parametrize(
+        "garbage",
+        [
+            b"GET / HTTP/1.1\r\n\r\n",
+            frames.encode_preamble(99),
+            frames.encode_preamble(0) + struct.pack("<IQ", 2**31, 0),
+            frames.encode_preamble(0) + struct.pack("<IQ", 0, 2**60),
+            frames.encode_preamble(0) + struct.pack("<IQ", 4, 0) + b"\xff" * 4,
+        ],
+        ids=["http", "no such process", "huge header", "huge payload", "not protobuf"],
+    )
+    def test_hangs_up_on_garbage(self, channel, garbage):
+        channel.socket.sendall(garbage)
+        with pytest.raises(ConnectionError):
+            channel.receive(data.WorkerFrame, frames.FROM_WORKER)
+
+    def test_offers_its_own_version_to_a_newer_reader(self, channel, worker):
+        assert self.greet(channel, worker["id"]).welcome.protocol_version == frames.PROTOCOL_VERSION
+
+    def test_refuses_a_reader_that_means_the_last_owner_of_the_address(self, channel):
+        assert "now belongs to" in self.greet(channel, "gone-1234").refusal.reason
+
+    @pytest.mark.parametrize(
+        ("fields", "reason"),
+        [
+            ({"stale": 1}, "another incarnation"),
+            ({"row": 64}, "there are no 1 steps"),
+            ({"steps": 2**31}, "there are no 2147483648 steps"),
+            ({"rank": 1}, "no rank 1 of 1"),
+        ],
+    )
+    def test_refuses_an_impossible_request(self, channel, worker, fields, reason):
+        self.ask(channel, self.greet(channel, worker["id"]).welcome, **fields)
+        assert reason in channel.receive(data.WorkerFrame, frames.FROM_WORKER).header.refusal.reason
+
+    def test_a_reader_that_stops_listening_holds_up_nobody(self, channel, worker, service):
+        self.ask(channel, self.greet(channel, worker["id"]).welcome, steps=30_000, repeat=True)
+        with fl.Loader("whose", service=service.address, repeat=True, transport="tcp") as loader:
+            pids = iter(loader)
+            wait_for(lambda: os.getpgid(next(pids)) == worker["pid"], "a step from the same process")
+        assert status_of(service.address)["workers"][0]["steps"] - worker["steps"] < 30_000

@@ -1,0 +1,89 @@
+"""What the README tells a newcomer to do, from a fresh copy of the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import readme
+from tests.support.servers import ROOT
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def run(*command, cwd, **options):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The working tree as a repository of one commit, with nothing that git ignores."""
+    copy = tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    run("git", *identity, "commit", "--message=copy", cwd=copy)
+    return copy
+
+
+def test_make_demo_trains_and_counts_every_record_once(checkout):
+    assert "make demo " in readme.block("make ")
+    output = run("make", "demo", f"PYTHON={sys.executable}", cwd=checkout)
+    shutil.rmtree(checkout / ".venv-demo")
+    assert re.search(r"(?s)workers 2\n>>> killed worker .*epoch 20/20 .* workers 1\n", output)
+    assert float(re.search(r"test accuracy: (\S+)", output)[1]) > 0.95
+    assert output.splitlines()[-1] == readme.block("epoch ").splitlines()[-1]
+
+
+def test_the_readmes_example_runs_from_a_git_install_and_from_a_wheel(checkout, tmp_path):
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    run(
+        sys.executable, "-m", "build", "--outdir", tmp_path, cwd=checkout
+    )  # the wheel is built from the sdist
+    environment = os.environ | {"PATH": f"{tmp_path / 'venv/bin'}:{os.environ['PATH']}"}
+    readme.write_files(tmp_path, "pipelines.py", "train.py")
+
+    for package in (f"git+file://{checkout}", *tmp_path.glob("*.whl")):
+        run("pip", "install", package, cwd=tmp_path, env=environment)
+        output = run("bash", "-ec", readme.block("feedline local"), cwd=tmp_path, env=environment)
+        reports = re.findall(r"rank (\d) has read (\d) epochs of \(128, 32, 32, 3\)", output)
+        assert sorted(reports) == [("0", "1"), ("0", "2"), ("1", "1"), ("1", "2")]
+        where = "import feedline, feedline_operator; print(feedline.__file__, feedline_operator.__file__)"
+        modules = run("python", "-c", where, cwd=tmp_path, env=environment).split()
+        assert [Path(module).is_relative_to(tmp_path) for module in modules] == [True, True]
+        run("pip", "uninstall", "--yes", "feedline", cwd=tmp_path, env=environment)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "rows"),
+    [
+        ("delivery", ["--seconds=0.02", "--rounds=1"], 7),
+        ("startup", ["--rounds=1"], 4),
+        ("memory", ["--steps=20", "--stall=0.1"], 4),
+    ],
+)
+def test_the_benchmarks_run(name, flags, rows):
+    output = run(sys.executable, "-m", f"benchmarks.{name}", *flags, cwd=ROOT)
+    assert len(re.findall(r"^\| .*\d.* \|$", output.split("|---|")[-1], re.MULTILINE)) == rows
+
+
+def test_links_in_the_docs_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name} links to {target}"
+            assert not anchor or anchor in anchors(path), f"{page.name} links to {target}#{anchor}"

@@ -1,0 +1,151 @@
+"""Pipelines that the tests' workers import."""
+
+import functools
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import feedline as fl
+
+
+class Noisy:
+    """Draws from the global generators, as datasets written for PyTorch do."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return {"id": index, "python": random.random(), "numpy": np.random.rand(3), "name": f"r{index}"}
+
+
+def augment(record, rng):
+    return {**record, "noise": rng.normal(size=(4, 5)).astype(np.float32)}
+
+
+def pause(record, seconds):
+    time.sleep(seconds)
+    return record
+
+
+def hold_once(record, trap, at):
+    """The first process to reach record `at` leaves its pid in the folder `trap`, and waits there."""
+    if record["id"] == at:
+        try:
+            os.symlink(str(os.getpid()), Path(trap, "held"))
+        except FileExistsError:
+            return record
+        while not Path(trap, "released").exists():
+            time.sleep(0.01)
+    return record
+
+
+def noisy(*, size=100, batch=8, tail="pad", mask="valid", delay=0, trap=None, at=None):
+    pipeline = fl.source(Noisy(size)).shuffle().random_map(augment)
+    if delay:
+        pipeline = pipeline.map(functools.partial(pause, seconds=delay))
+    if trap:
+        pipeline = pipeline.map(functools.partial(hold_once, trap=trap, at=at))
+    return pipeline.batch(batch, tail=tail, mask=mask) if batch else pipeline
+
+
+def counting(*, size=10, batch=4, tail="keep", shuffle=False):
+    pipeline = fl.source(np.arange(size))
+    pipeline = pipeline.shuffle() if shuffle else pipeline
+    return pipeline.batch(batch, tail=tail) if batch else pipeline
+
+
+def pixels(*, size=64, batch=4, row_bytes=1 << 18, shuffle=True, mapped=False):
+    images = np.random.default_rng(0).integers(0, 256, (size, row_bytes), np.uint8)
+    pipeline = fl.source({"id": np.arange(size), "image": images})
+    pipeline = pipeline.shuffle() if shuffle else pipeline
+    return (pipeline.map(dict, pure=True) if mapped else pipeline).batch(batch)
+
+
+def everything(index):
+    return {
+        "bfloat16": np.full((2, 3), index / 7, ml_dtypes.bfloat16),
+        "nested": [np.int8(index), (None, f"é{index}\ud800", bytes([index]) * 300), {7: index / 3}],
+        "strided": np.arange(40_000, dtype=">f8").reshape(200, 200).T[::2],
+        "empty": np.zeros((0, 3)),
+        "flag": index % 2 == 0,
+        "tokens": [index, 1, 2],
+        "when": np.datetime64("2020-01-01") + index,
+    }
+
+
+def varied(*, collate="default"):
+    pipeline = fl.source(range(9)).map(everything)
+    return pipeline if collate == "none" else pipeline.batch(4, collate=list if collate == "list" else None)
+
+
+def growing(*, size=60):
+    """Steps from one byte to several megabytes."""
+    return fl.source(range(size)).map(
+        lambda index: np.full(1 if index < 20 else 90_000 * index, index, np.uint8)
+    )
+
+
+def reused_buffer():
+    buffer = np.zeros(20_000, np.int64)
+
+    def fill(index):
+        buffer[:] = index
+        return buffer
+
+    return fl.source(range(200)).map(fill)
+
+
+def explode(index, at, how):
+    if index != at:
+        return index
+    if how == "segfault":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "exit":
+        sys.exit(3)
+    if how == "unsendable":
+        return object()
+    raise (StopIteration if how == "stop" else ValueError)(f"bad record {index}")
+
+
+def failing(*, at=13, how="raise", size=40):
+    return fl.source(range(size)).map(functools.partial(explode, at=at, how=how)).batch(4)
+
+
+def whose(*, size=400, delay=0.005):
+    """Breaks the rules on purpose: each record is the pid of the process that computed it."""
+    return fl.source(range(size)).map(lambda _: pause(os.getpid(), delay))
+
+
+def sized(size, *, batch=4):
+    return fl.source(np.arange(size)).batch(batch)
+
+
+def needs_params(*, size):
+    if size < 0:
+        raise ValueError("a negative size")
+    return fl.source(range(size))
+
+
+def random_split():
+    return fl.source(np.random.permutation(1000)[:40].tolist()).map(functools.partial(pause, seconds=0.005))
+
+
+def not_a_pipeline():
+    return [1, 2, 3]
+
+
+def dies_on_load():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def entrypoints(*names):
+    return {name: f"{__name__}:{name}" for name in names}

@@ -1,0 +1,83 @@
+import pytest
+
+from feedline.service.cores import usable_cores
+from feedline.service.registry import EXPIRY_SECONDS, SETTLE_SECONDS, Registry
+from feedline.wire import control_pb2 as control
+
+
+def beat(registry, name, now, leaving=False, pipelines=("train",), **fields):
+    worker = control.Worker(
+        address={"id": name, "data_port": 1, "processes": 1}, pipelines=pipelines, **fields
+    )
+    registry.worker_heartbeat(control.WorkerHeartbeatRequest(worker=worker, leaving=leaving), now)
+
+
+def ask(registry, now, version=0):
+    request = control.ReaderHeartbeatRequest(reader={"id": "r", "pipeline": "train"}, listing_version=version)
+    return registry.reader_heartbeat(request, now)
+
+
+def listed(registry, now):
+    return sorted(worker.id for worker in ask(registry, now).listing.workers)
+
+
+def test_a_reader_gets_the_serving_workers_that_offer_its_pipeline():
+    registry = Registry(0)
+    beat(registry, "a", 0)
+    beat(registry, "draining", 0, draining=True)
+    beat(registry, "other", 0, pipelines=["test"])
+    assert listed(registry, 0) == ["a"]
+    assert ask(registry, 0).listing.pipelines == ["test", "train"]
+
+
+def test_silent_and_departed_members_are_forgotten():
+    registry = Registry(0)
+    for name in "abc":
+        beat(registry, name, 0)
+    beat(registry, "a", 3)
+    beat(registry, "c", 3, leaving=True)
+    assert listed(registry, EXPIRY_SECONDS) == ["a", "b"]
+    assert listed(registry, EXPIRY_SECONDS + 1) == ["a"]
+    assert not registry.status(100).readers
+
+
+def test_the_list_is_sent_again_only_when_it_changes_or_the_dispatcher_restarts():
+    registry = Registry(0)
+    beat(registry, "a", 0)
+    version = ask(registry, 0).listing.version
+    beat(registry, "a", 1, totals={"steps": 5})
+    assert not ask(registry, 1, version).HasField("listing")
+    assert ask(Registry(0), 1, version).HasField("listing")
+    beat(registry, "a", 2, draining=True)
+    assert ask(registry, 2, version).HasField("listing")
+
+
+def test_a_new_dispatcher_says_that_its_list_may_be_short():
+    registry = Registry(10)
+    assert (ask(registry, 10.1).settled, ask(registry, 10 + SETTLE_SECONDS).settled) == (False, True)
+
+
+def test_rates_follow_the_last_few_seconds():
+    registry = Registry(0)
+    for second in range(20):
+        beat(registry, "a", second, totals={"steps": 1000 * min(second, 5) + 10 * second})
+    assert registry.status(19).workers[0].rates.steps == 10
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 96),
+        ({"cpu.max": "max 100000\n"}, 96),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "10000 100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 96),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+    ],
+)
+def test_a_worker_counts_the_cores_of_its_container(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96))
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == cores
