@@ -1,0 +1,80 @@
+"""Delivery from one worker process to one reader, beside raw TCP and memcpy in the same run."""
+
+import argparse
+import statistics
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import feedline as fl
+from benchmarks import harness, limits
+from benchmarks.workloads import IMAGE_BYTES
+
+
+class Case(NamedTuple):
+    name: str
+    row_bytes: int
+    rows_per_step: int
+    transport: Literal["auto", "tcp"]
+    shuffle: bool = False
+    target: float | None = None
+
+
+CASES = [
+    Case("19 MB, TCP", IMAGE_BYTES, 128, "tcp", target=0.7),
+    Case("19 MB, shared memory", IMAGE_BYTES, 128, "auto", target=0.7),
+    Case("64 KiB, TCP", 1024, 64, "tcp", target=0.7),
+    Case("1 KiB, TCP", 64, 16, "tcp"),
+    Case("19 MB, TCP, shuffled", IMAGE_BYTES, 128, "tcp", shuffle=True),
+    Case("19 MB, shared memory, shuffled", IMAGE_BYTES, 128, "auto", shuffle=True),
+    Case("64 KiB, TCP, shuffled", 1024, 64, "tcp", shuffle=True),
+]
+
+
+def measure(case: Case, service: str, seconds: float, rounds: int) -> list[str]:
+    limit_name, limit = ("raw TCP", limits.raw_tcp) if case.transport == "tcp" else ("memcpy", limits.memcpy)
+    params = {"row_bytes": case.row_bytes, "rows_per_step": case.rows_per_step, "shuffle": case.shuffle}
+    with (
+        limit(case.row_bytes, case.rows_per_step) as raw,
+        fl.Loader("ready", service=service, params=params, repeat=True, transport=case.transport) as loader,
+    ):
+        ours = iter(loader)
+        rates = harness.interleave(
+            {"limit": lambda: harness.rate(raw, seconds), "ours": lambda: harness.rate(ours, seconds)}, rounds
+        )
+
+    def speed(steps_per_second: list[float]) -> str:
+        median = statistics.median(steps_per_second)
+        return f"{median:,.0f}/s, {median * case.row_bytes * case.rows_per_step / 1e9:.1f} GB/s"
+
+    ratios = [mine / theirs for mine, theirs in zip(rates["ours"], rates["limit"], strict=True)]
+    target = (
+        harness.verdict(statistics.median(ratios) >= case.target, str(case.target)) if case.target else ""
+    )
+    return [
+        case.name,
+        speed(rates["ours"]),
+        f"{limit_name} {speed(rates['limit'])}",
+        harness.spread(ratios),
+        target,
+    ]
+
+
+def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
+    with harness.local_service() as service:
+        for case in cases:
+            yield measure(case, service.address, seconds, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of one measurement")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    options = parser.parse_args()
+    cases = [case for case in CASES if options.only in case.name]
+    columns = ["Step", "Feedline", "Limit", "Ratio", "Target"]
+    harness.print_table("Delivery", columns, rows(cases, options.seconds, options.rounds))
+
+
+if __name__ == "__main__":
+    main()

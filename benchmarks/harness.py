@@ -1,0 +1,69 @@
+"""What every benchmark shares: timing, and a table that says which targets were met."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import feedline as fl
+
+PAGE = 4096
+
+Measurement = Callable[[], float]
+
+
+def local_service(workers: int = 1) -> fl.LocalService:
+    names = ("ready", "numbered")
+    return fl.LocalService({name: f"benchmarks.workloads:{name}" for name in names}, workers)
+
+
+def touch(step: np.ndarray) -> None:
+    """Read every page, so that memory that is only mapped does not count as delivered."""
+    step.ravel()[::PAGE].tobytes()
+
+
+def rate(steps: Iterator[Any], seconds: float, consume: Callable[[Any], object] = touch) -> float:
+    """Steps a second, after a warm-up that also uses up whatever was prefetched."""
+    _count(steps, seconds / 4, consume)
+    began = time.perf_counter()
+    return _count(steps, seconds, consume) / (time.perf_counter() - began)
+
+
+def _count(steps: Iterator[Any], seconds: float, consume: Callable[[Any], object]) -> int:
+    deadline = time.perf_counter() + seconds
+    for count, step in enumerate(steps, 1):
+        consume(step)
+        if count % 16 == 0 and time.perf_counter() >= deadline:
+            return count
+    raise RuntimeError("the steps ran out")
+
+
+def interleave(measurements: Mapping[str, Measurement], rounds: int) -> dict[str, list[float]]:
+    """One of each in every round, so that a drift in the machine's speed falls on all alike."""
+    results: dict[str, list[float]] = {name: [] for name in measurements}
+    for _ in range(rounds):
+        for name, measure in measurements.items():
+            results[name].append(measure())
+    return results
+
+
+def spread(values: Sequence[float], form: str = ".2f") -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def verdict(met: bool, target: str) -> str:
+    return f"{target}: {'met' if met else 'MISSED'}"
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Markdown, printed a row at a time as the rows are measured."""
+    print(
+        f"\n## {title}\n\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n"
+    )
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

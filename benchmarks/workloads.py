@@ -1,0 +1,37 @@
+"""The data and the pipelines that the benchmarks read."""
+
+import numpy as np
+
+import feedline as fl
+
+IMAGE_BYTES = 224 * 224 * 3
+# Several times the last-level cache, so that neither Feedline nor a limit reads from it.
+SOURCE_BYTES = 150 << 20
+
+
+def ready_array(row_bytes: int, rows_per_step: int) -> np.ndarray:
+    rows = SOURCE_BYTES // (row_bytes * rows_per_step) * rows_per_step
+    return np.random.default_rng(0).integers(0, 256, (rows, row_bytes), np.uint8)
+
+
+def ready(*, row_bytes: int, rows_per_step: int, shuffle: bool = False) -> fl.Pipeline:
+    pipeline = fl.source(ready_array(row_bytes, rows_per_step))
+    return (pipeline.shuffle() if shuffle else pipeline).batch(rows_per_step)
+
+
+class Numbered:
+    """As many records as you like, in no memory."""
+
+    def __init__(self, size: int, row_bytes: int) -> None:
+        self._size = size
+        self._row_bytes = row_bytes
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> dict[str, object]:
+        return {"id": index, "pixels": np.full(self._row_bytes, index % 251, np.uint8)}
+
+
+def numbered(*, size: int, row_bytes: int, rows_per_step: int) -> fl.Pipeline:
+    return fl.source(Numbered(size, row_bytes)).shuffle().batch(rows_per_step)
