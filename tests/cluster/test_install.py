@@ -59,6 +59,7 @@ def test_helm_uninstall_keeps_resources_and_plain_kubectl_installs_from_nothing(
     kube.apply(code(), data_service(replicas=0))
     kube.wait_ready("data")
     system.helm("uninstall", "feedline", "--wait")
+    eventually(lambda: not system.names("pods"), "the chart's pod to end")
     assert kube.get("dataservice/data")
     assert kube.get("deployment/data-dispatcher")
     system("delete", "--filename=manifests/crds")
@@ -66,7 +67,9 @@ def test_helm_uninstall_keeps_resources_and_plain_kubectl_installs_from_nothing(
     try:
         # The operator comes before its CRDs here, as it may under a GitOps tool.
         system("apply", "--filename=manifests/operator.yaml")
-        system("wait", "pods", "--all", "--for=jsonpath={.status.phase}=Running", f"--timeout={PATIENCE}s")
+        eventually(
+            lambda: system("get", "pods", "--field-selector=status.phase=Running"), "the operator's pod"
+        )
         eventually(lambda: "CRD is not installed" in system("logs", OPERATOR), "the operator to wait")
         assert "readyReplicas" not in system.get(OPERATOR)["status"]
 
