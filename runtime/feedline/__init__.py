@@ -18,6 +18,7 @@ from feedline.version import __version__
 if TYPE_CHECKING:
     from feedline.client.loader import Loader, Step
     from feedline.pipeline.builder import Pipeline, source
+    from feedline.pipeline.entrypoint import load_pipeline
     from feedline.service.local import LocalService
 
 # Loaded at first use, so that the operator needs no NumPy and a worker's processes no gRPC.
@@ -26,6 +27,7 @@ _LAZY = {
     "LocalService": "feedline.service.local",
     "Pipeline": "feedline.pipeline.builder",
     "Step": "feedline.client.loader",
+    "load_pipeline": "feedline.pipeline.entrypoint",
     "source": "feedline.pipeline.builder",
 }
 
@@ -43,6 +45,7 @@ __all__ = [
     "Step",
     "WorkerCrashError",
     "__version__",
+    "load_pipeline",
     "source",
 ]
 

@@ -22,6 +22,26 @@ def test_code_that_draws_from_torch_gives_the_same_bytes_on_any_worker():
     assert np.allclose(batches[0]["half"].astype(np.float32), batches[0]["noise"], rtol=0.01)
 
 
+def test_a_split_made_while_the_module_is_imported_is_the_same_on_every_worker(tmp_path, monkeypatch):
+    (tmp_path / "splitting.py").write_text(
+        "import time, torch, feedline as fl\n"
+        "TRAIN, _ = torch.utils.data.random_split(range(100), [80, 20])\n"
+        "train = lambda: fl.source(TRAIN).map(lambda record: time.sleep(0.005) or record)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with (
+        fl.LocalService({"t": "splitting:train"}) as service,
+        fl.Loader("t", service=service.address) as loader,
+    ):
+        assert list(loader) == list(fl.Loader(fl.load_pipeline("splitting:train")))
+
+
+def test_a_loader_inside_a_dataloader_worker_warns(caplog, monkeypatch):
+    monkeypatch.setattr("torch.utils.data.get_worker_info", lambda: "a worker")
+    len(fl.Loader(fl.source([1])))
+    assert "use num_workers=0" in caplog.text
+
+
 def test_torchs_seed_for_a_record_is_the_same_in_every_release():
     assert list(fl.Loader(fl.source(range(2)).map(lambda _: torch.initial_seed()), seed=4)) == [
         7559302100091584706,

@@ -7,7 +7,7 @@ import feedline as fl
 from tests.support import pipelines
 from tests.support.servers import Servers
 
-OFFERED = "noisy counting pixels varied growing reused_buffer failing whose needs_params random_split"
+OFFERED = "noisy counting pixels varied growing reused_buffer failing whose listed needs_params random_split"
 
 
 @pytest.fixture(scope="session")

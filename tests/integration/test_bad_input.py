@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import os
 import socket
 import struct
@@ -6,6 +7,7 @@ import struct
 import pytest
 
 import feedline as fl
+from feedline.service.session import MAX_QUEUED_REQUESTS
 from feedline.wire import data_pb2 as data
 from feedline.wire import frames
 from feedline.wire.address import Address
@@ -99,6 +101,29 @@ def test_a_local_service_raises_the_reason_with_the_users_traceback(tmp_path, mo
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(fl.PipelineError, match=r'(?s)ZeroDivisionError.*broken.py", line 3'):
         fl.LocalService({"train": "broken:train"})
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("import feedline\nfeedline.LocalService({'t': 'script:train'})", "if __name__ =="),
+        (
+            "import threading, time\nthreading.Thread(target=time.sleep, args=[600]).start()",
+            "has no attribute",
+        ),
+    ],
+    ids=["starts a service", "starts a thread"],
+)
+def test_a_module_that_does_too_much_on_import_still_fails_cleanly(tmp_path, monkeypatch, source, reason):
+    (tmp_path / "script.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(fl.PipelineError, match=reason):
+        fl.LocalService({"t": "script:train"}, workers=1)
+
+
+def test_an_entrypoint_in_a_notebook_gets_advice():
+    with pytest.raises(fl.ConfigError, match="put the function in a module"):
+        fl.LocalService({"t": "__main__:train"})
 
 
 def test_with_no_dispatcher_the_reader_says_so_and_times_out(servers, caplog):
@@ -222,6 +247,14 @@ class TestTheDataPort:
     def test_refuses_an_impossible_request(self, channel, worker, fields, reason):
         self.ask(channel, self.greet(channel, worker["id"]).welcome, **fields)
         assert reason in channel.receive(data.WorkerFrame, frames.FROM_WORKER).header.refusal.reason
+
+    def test_hangs_up_on_a_reader_that_queues_too_much(self, channel, worker):
+        welcome = self.greet(channel, worker["id"]).welcome
+        with contextlib.suppress(ConnectionError):
+            for _ in range(MAX_QUEUED_REQUESTS + 2):
+                self.ask(channel, welcome, steps=30_000, repeat=True)
+        with pytest.raises(ConnectionError):
+            channel.receive_into(memoryview(bytearray(256 << 20)))  # far less than one request asked for
 
     def test_a_reader_that_stops_listening_holds_up_nobody(self, channel, worker, service):
         self.ask(channel, self.greet(channel, worker["id"]).welcome, steps=30_000, repeat=True)

@@ -125,13 +125,29 @@ def test_local_stops_the_other_hosts_when_one_fails_and_returns_its_status():
     "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name
 )
 def test_local_leaves_no_process_behind(servers, number):
-    local = servers.start(*LOCAL, "--hosts=2", "--", "sh", "-c", "sleep 600 & sleep 600")
+    local = servers.start(*LOCAL, "--hosts=2", "--", "sh", "-c", "setsid sleep 600 & sleep 600")
     wait_for(lambda: [child.name() for child in local.children()].count("sleep") == 4, "the hosts")
     family = local.children()
     local.process.send_signal(number)
     assert local.process.wait(30) in (128 + number, -signal.SIGKILL)
     wait_until_gone(family)
     assert "Traceback" not in local.log
+
+
+def test_after_ctrl_c_a_trainer_has_the_service_while_it_saves(servers):
+    trainer = """
+import time, feedline as fl
+try:
+    print("training", flush=True)
+    time.sleep(600)
+except KeyboardInterrupt:
+    print("saved", fl.Loader("train", timeout=30).state_dict()["row"])
+"""
+    local = servers.start(*LOCAL, "--", sys.executable, "-c", trainer)
+    local.logged("training\n")
+    local.process.send_signal(signal.SIGINT)
+    assert local.process.wait(60) == 130
+    assert "saved 0" in local.log
 
 
 def test_ctrl_c_ends_a_worker_and_its_processes_cleanly(servers):

@@ -60,7 +60,10 @@ def assert_intact(reading):
     assert frozen_steps(steps) == frozen_steps(EXPECTED)
 
 
-def test_a_killed_worker_loses_nothing(servers, loader, trap, background):
+def test_a_killed_worker_loses_nothing(servers, loader, trap, background, monkeypatch):
+    monkeypatch.setattr(
+        "feedline.client.scheduler.MIN_PATIENCE_SECONDS", 1000
+    )  # only the loss can move its steps
     workers = servers.start_workers(2)
     reading = background(read_epoch, loader)
     process = trap.held_process()
@@ -70,7 +73,11 @@ def test_a_killed_worker_loses_nothing(servers, loader, trap, background):
     wait_until_gone([process])
 
 
-def test_a_frozen_worker_is_worked_around_and_its_late_answer_dropped(servers, loader, trap, background):
+def test_a_frozen_worker_is_worked_around_and_its_late_answer_dropped(
+    servers, loader, trap, background, monkeypatch
+):
+    # Keep the connection to it open, as when only the path between reader and worker stalls.
+    monkeypatch.setattr("feedline.client.scheduler.Scheduler.drain", lambda *_: None)
     workers = servers.start_workers(2)
     reading = background(read_epoch, loader)
     frozen = trap.held_worker(workers)
@@ -78,9 +85,11 @@ def test_a_frozen_worker_is_worked_around_and_its_late_answer_dropped(servers, l
     assert_intact(reading)
 
     trap.release()
+    late = loader.stats()["late_answers"]
     frozen.signal_all(signal.SIGCONT)
     expected = fl.Loader(pipelines.noisy(size=SIZE, batch=BATCH), seed=SEED)
     expected.set_epoch(1)
+    wait_for(lambda: loader.stats()["late_answers"] > late, "the late answer")
     assert frozen_steps(loader.steps()) == frozen_steps(expected.steps())
 
 
@@ -135,11 +144,13 @@ def test_the_supervisor_restarts_a_killed_process(servers, loader, trap, backgro
     wait_for(lambda: servers.status()["workers"][0]["restarts"] == 1, "the status to count the restart")
 
 
-def test_reading_goes_on_without_a_dispatcher(servers, loader, trap, background):
+def test_reading_goes_on_without_a_dispatcher(servers, loader, trap, background, caplog):
+    caplog.set_level("INFO", "feedline")
     servers.start_workers(1)
     reading = background(read_epoch, loader)
     trap.held_process()
     servers.dispatcher.kill()
+    wait_for(lambda: "no dispatcher answers" in caplog.text, "the reader to notice")
     trap.release()
     assert_intact(reading)
 
@@ -195,3 +206,38 @@ def test_a_step_that_kills_every_worker_is_named_and_the_rest_can_be_read(server
         assert batches == [list(range(first, first + 4)) for first in range(0, 20, 4)]
         loader.seek(6)
         assert next(iter(loader)).tolist() == [24, 25, 26, 27]
+
+
+def test_a_process_stuck_in_a_step_that_nobody_wants_is_restarted(servers, trap):
+    (worker,) = servers.start_workers(1, "noisy", "--abandon-timeout=0.2")
+    with fl.Loader("train", service=servers.address, params=trap.params, seed=SEED) as loader:
+        loader.seek(len(EXPECTED) // 2 - 1)
+        next(iter(loader))
+        process = trap.held_process()
+    wait_until_gone([process])
+    assert "in hold_once" in worker.log
+    with fl.Loader("train", service=servers.address, timeout=60) as loader:
+        assert len(list(loader)) == 13
+
+
+def test_a_fork_of_a_process_does_not_hide_its_death(servers):
+    servers.start_workers(1, "forking")
+    with fl.Loader("train", service=servers.address, timeout=30) as loader:
+        first = next(iter(loader))
+        psutil.Process(first).kill()
+        loader.seek(len(loader) - 1)
+        assert next(iter(loader)) != first
+
+
+def test_ctrl_c_between_noting_a_request_and_sending_it_does_no_lasting_harm(servers, monkeypatch):
+    def interrupted(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    servers.start_workers(1, "counting")
+    with fl.Loader("train", service=servers.address, timeout=30) as loader:
+        batches = iter(loader)
+        monkeypatch.setattr("feedline.client.link.Link.ask", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            next(batches)
+        assert [row for batch in batches for row in batch] == list(range(10))

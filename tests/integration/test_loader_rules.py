@@ -145,6 +145,16 @@ def test_a_state_resumes_with_another_batch_size(load):
     assert read(loader) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
 
 
+@pytest.mark.parametrize("repeat", [False, True])
+def test_seek_skips_one_step_after_a_resume_with_another_batch_size(load, repeat):
+    loader = load("counting", {"size": 20, "batch": 5}, repeat=repeat)
+    loader.load_state_dict(saved_after(load, 1, {"size": 20, "batch": 7}))
+    loader.seek(2)
+    assert read(loader, 1) == [[12, 13, 14, 15, 16]]
+    loader.seek(0)
+    assert read(loader, 1) == [[0, 1, 2, 3, 4]]
+
+
 def test_a_state_of_another_dataset_or_seed_is_refused_and_changes_nothing(load):
     loader = load("counting")
     with pytest.raises(fl.StateError, match="records was 11 and is now 10"):

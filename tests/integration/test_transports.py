@@ -2,6 +2,9 @@
 
 import gc
 import itertools
+import subprocess
+import sys
+import textwrap
 import threading
 
 import numpy as np
@@ -26,6 +29,7 @@ CASES = [
     ("pixels", {"size": 3001, "row_bytes": 100}),
     ("counting", {"size": 50_000, "batch": None, "shuffle": True}),
     ("growing", {}),
+    ("listed", {"names": {"dog": 0, "cat": 1}}),
 ]
 
 
@@ -47,7 +51,57 @@ def test_an_unseeded_split_in_an_entrypoint_is_the_same_on_every_worker(service)
         len(loader)
         wait_for(lambda: loader.stats()["workers"] == 2, "both workers")
         epochs = [list(loader) for _ in range(3)]
-    assert epochs[0] == epochs[1] == epochs[2]
+    assert epochs == [list(fl.Loader(fl.load_pipeline("tests.support.pipelines:random_split")))] * 3
+
+
+def run_trainer(script, service):
+    prelude = f"import os, sys, feedline as fl\nservice = {service.address!r}\n"
+    result = subprocess.run(
+        [sys.executable, "-c", prelude + textwrap.dedent(script)], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_a_fork_keeps_its_batch_and_cannot_use_the_parents_loader(service):
+    script = """
+        loader = fl.Loader("pixels", service=service, repeat=True)
+        batches = iter(loader)
+        image, (wait, go) = next(batches)["image"], os.pipe()
+        if not (child := os.fork()):
+            copy = image.copy()
+            os.read(wait, 1)
+            try:
+                list(batches)
+            except fl.FeedlineError as error:
+                print((image == copy).all(), error, flush=True)
+            os._exit(0)
+        del image
+        for _ in range(203):
+            next(batches)
+        os.write(go, b"x")
+        os.waitpid(child, 0)
+    """
+    assert run_trainer(script, service).stdout.startswith("True this loader was opened before a fork")
+
+
+def test_a_reader_out_of_descriptors_falls_back_to_tcp_and_gets_the_right_bytes(service):
+    script = """
+        import resource, time
+        loader = fl.Loader("growing", service=service)
+        len(loader)
+        while loader.stats()["workers"] < 2:
+            time.sleep(0.01)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        try:
+            while True:
+                os.dup(0)
+        except OSError:
+            print([(int(step.min()), int(step.max())) for step in loader] == [(n, n) for n in range(60)])
+    """
+    result = run_trainer(script, service)
+    assert result.stdout == "True\n"
+    assert "falls back from shared memory to TCP" in result.stderr
 
 
 def test_batches_are_writable_and_never_change_while_they_are_held(load):

@@ -125,6 +125,21 @@ def whose(*, size=400, delay=0.005):
     return fl.source(range(size)).map(lambda _: pause(os.getpid(), delay))
 
 
+@functools.cache
+def _fork_once():
+    if not os.fork():
+        time.sleep(100)
+        os._exit(0)
+
+
+def forking():
+    return whose(size=100_000).map(lambda pid: _fork_once() or pid)
+
+
+def listed(*, names):
+    return fl.source(list(names))
+
+
 def sized(size, *, batch=4):
     return fl.source(np.arange(size)).batch(batch)
 

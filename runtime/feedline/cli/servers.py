@@ -69,6 +69,10 @@ def worker(
     drain_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds to finish accepted steps on SIGTERM.")
     ] = 20,
+    abandon_timeout: Annotated[
+        float,
+        typer.Option(min=0, help="Restart a process whose step runs on this long after its reader left."),
+    ] = 60,
     log_level: options.Logging = options.LogLevel.INFO,
     owner: options.OwnerOption = None,
 ) -> None:
@@ -84,6 +88,7 @@ def worker(
             advertise_host=advertise_host,
             processes=processes or usable_cores(),
             drain_seconds=drain_timeout,
+            abandon_seconds=abandon_timeout,
             log_level=log_level,
         )
         server = Worker(config)

@@ -39,6 +39,17 @@ class Cursor:
         self._empty_loop_due = self.finished
         return False
 
+    def seek(self, plan: Plan, step: int) -> None:
+        here = Position(self.current_epoch, 0) if self.finished else self.position
+        ahead = step - plan.step_index(here)
+        # A resume with another batch size shifts the steps. Going forward keeps to the shifted ones.
+        if ahead < 0:
+            here, ahead = Position(0 if plan.reading.repeat else here.epoch, 0), step
+        if plan.reading.repeat:
+            self.jump(plan.after(here, ahead))
+        else:
+            self.jump(Position(here.epoch, min(here.row + ahead * plan.batch, plan.rows)))
+
     def begin_loop(self, plan: Plan) -> int:
         """Move to where a new loop begins, and return how many steps it has."""
         if self._empty_loop_due:

@@ -1,5 +1,7 @@
 """One connection to one process of a worker, kept open by a thread of its own."""
 
+import errno
+import logging
 import os
 import threading
 from contextlib import suppress
@@ -21,6 +23,9 @@ from feedline.wire.rendezvous import RendezvousKey
 from feedline.wire.retry import Backoff
 from feedline.wire.slots import SlotReader
 
+log = logging.getLogger("feedline")
+
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # Runs are sized from earlier steps. This bounds the damage when later ones are far larger.
 _RUN_BYTE_LIMIT = 2 * BLOCK_BYTES
 
@@ -67,6 +72,7 @@ class Link(threading.Thread):
         self._channel_lock = threading.Lock()
         self._welcome = data.Welcome()
         self._slots = SlotReader()
+        self._shared_memory = caller.shared_memory
         self.transport = ""
 
     def ask(self, request: Request, reading: Reading) -> None:
@@ -75,6 +81,7 @@ class Link(threading.Thread):
         key = RendezvousKey(
             source.device, source.incarnation, caller.device, caller.pipeline, *request.start, request.step_id
         )
+        released, retired = self._slots.take_returned()
         message = data.Request(
             key=str(key),
             steps=request.steps,
@@ -84,7 +91,8 @@ class Link(threading.Thread):
             repeat=reading.repeat,
             byte_limit=_RUN_BYTE_LIMIT,
             isolate=request.isolate,
-            released_slots=self._slots.take_released(),
+            released_slots=released,
+            retired_slots=retired,
         )
         # The receiving side sees a broken connection too, and reports it.
         with self._channel_lock, suppress(OSError):
@@ -116,6 +124,9 @@ class Link(threading.Thread):
                     self._receive(channel)
             except Exception as error:
                 self._listener.on_close(self, error)
+                if self._shared_memory and isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES:
+                    log.warning("Feedline falls back from shared memory to TCP: %s", error)
+                    self._shared_memory = False
             with self._channel_lock:
                 if self._channel:
                     self._channel.close()
@@ -123,7 +134,7 @@ class Link(threading.Thread):
             self._retired.wait(backoff.next_delay())
 
     def _dial(self) -> Channel:
-        sock = transports.connect_local(self.endpoint.worker_id) if self._caller.shared_memory else None
+        sock = transports.connect_local(self.endpoint.worker_id) if self._shared_memory else None
         channel = Channel(sock or transports.connect_tcp(self.endpoint.address))
         with self._channel_lock:
             self._channel = channel

@@ -19,7 +19,7 @@ from feedline.client.state import State, StateDict, decode_state, encode_state
 from feedline.errors import ConfigError, FeedlineError
 from feedline.pipeline.arguments import MAX_COUNT, require_choice, whole_number
 from feedline.pipeline.builder import Pipeline
-from feedline.pipeline.plan import Plan, Position, Reading
+from feedline.pipeline.plan import Plan, Reading
 from feedline.wire.address import Address
 from feedline.wire.layout import Chunk
 from feedline.wire.messages import json_text
@@ -160,11 +160,10 @@ class Loader:
         plan = self._ready_plan()
         if self._repeat:
             step = whole_number("the step to seek", step, 0, MAX_COUNT // plan.batch)
-            self._cursor.jump(plan.after(Position(0, 0), step))
         else:
             steps = plan.steps_from(0)
             step = whole_number(f"in an epoch of {steps} steps, the step to seek", step, 0, steps)
-            self._cursor.jump(Position(self.epoch, min(step * plan.batch, plan.rows)))
+        self._cursor.seek(plan, step)
         self._moved()
 
     def state_dict(self) -> dict[str, Any]:

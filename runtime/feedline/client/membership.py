@@ -1,5 +1,6 @@
 """A reader's heartbeats to the dispatcher, whose answers say who the workers are."""
 
+import logging
 import threading
 from contextlib import suppress
 from typing import Protocol
@@ -9,6 +10,8 @@ from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
 from feedline.wire.retry import Backoff
 from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient
+
+log = logging.getLogger("feedline")
 
 _CALL_SECONDS = 5.0
 _FAREWELL_SECONDS = 0.5
@@ -42,6 +45,8 @@ class Membership(threading.Thread):
             try:
                 response = self._client.reader_heartbeat(request, _CALL_SECONDS)
             except FeedlineError as error:
+                if registered:
+                    log.info("%s; Feedline goes on with the workers that it knows", error)
                 registered = False
                 self._listener.on_dispatcher_error(error)
             else:

@@ -1,11 +1,14 @@
 """Which rows of each global batch are this process's."""
 
+import logging
 import os
 import sys
 from typing import NamedTuple
 
 from feedline.errors import ConfigError
 from feedline.pipeline.arguments import whole_number
+
+log = logging.getLogger("feedline")
 
 _MAX_WORLD_SIZE = 1 << 24
 
@@ -17,6 +20,10 @@ class Place(NamedTuple):
 
 def find_place() -> Place:
     """From the first source that says anything."""
+    if _says_yes("torch.utils.data", "get_worker_info"):
+        log.warning(
+            "each DataLoader worker with a Loader in it reads this rank's whole epoch; use num_workers=0"
+        )
     return (
         _from_jax()
         or _from_torch()
@@ -47,16 +54,25 @@ def _from_environment(rank_name: str, size_name: str) -> Place | None:
 
 
 def _from_jax() -> Place | None:
-    # Asking for the process count any earlier would start JAX's back end, and break a later initialize().
-    jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized() and jax.process_count() > 1:
+    # Asking any earlier would start JAX's back end, and break a later jax.distributed.initialize().
+    # On TPU hosts, a back end knows its peers even without that call.
+    started = _says_yes("jax.distributed", "is_initialized") or _says_yes(
+        "jax._src.xla_bridge", "backends_are_initialized"
+    )
+    if started and (jax := sys.modules["jax"]).process_count() > 1:
         return Place(jax.process_index(), jax.process_count())
     return None
 
 
 def _from_torch() -> Place | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        place = Place(distributed.get_rank(), distributed.get_world_size())
-        return place if place.world_size > 1 else None
-    return None
+    if not _says_yes("torch.distributed", "is_initialized"):
+        return None
+    distributed = sys.modules["torch.distributed"]
+    place = Place(distributed.get_rank(), distributed.get_world_size())
+    return place if place.world_size > 1 else None
+
+
+def _says_yes(module: str, question: str) -> bool:
+    """False also if the module is not loaded, or this version of it has no such function."""
+    ask = getattr(sys.modules.get(module), question, None)
+    return bool(ask and ask())

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import os
 import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -69,6 +71,7 @@ class RemoteFeed:
             rank=place.rank,
             world_size=place.world_size,
         )
+        self._pid = os.getpid()
         self._buffers = BufferPool(spare=8)
         self._membership = Membership(options.service, self)
 
@@ -89,11 +92,11 @@ class RemoteFeed:
     # --- The trainer's thread
 
     def outline(self) -> Outline:
-        with self._changed:
+        with self._trainers_turn():
             return self._wait(lambda: self._outline)
 
     def read(self, plan: Plan, position: Position) -> Chunk:
-        with self._changed:
+        with self._trainers_turn():
             # Forgotten until this call succeeds, so that a call after an error starts afresh.
             expected, self._expected = self._expected, None
             if position != expected:
@@ -117,6 +120,7 @@ class RemoteFeed:
                 "workers": len({link.endpoint.worker_id for link in self._open}),
                 "connections": dict(Counter(link.transport for link in self._open)),
                 "retried_runs": self._scheduler.retried_runs,
+                "late_answers": self._scheduler.late_answers,
             }
 
     def close(self) -> None:
@@ -124,6 +128,22 @@ class RemoteFeed:
         self._membership.stop()
         if not isinstance(threading.current_thread(), Link | Membership):
             self._membership.join(_CLOSE_SECONDS)
+
+    @contextmanager
+    def _trainers_turn(self) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            raise FeedlineError("this loader was opened before a fork; make a new one in the child process")
+        with self._changed:
+            try:
+                yield
+            except FeedlineError:
+                raise
+            except BaseException:
+                # Ctrl-C may have fallen between noting a request and sending it.
+                self._expected = None
+                for link in self._open:
+                    link.hang_up()
+                raise
 
     def _wait(self, ready: Callable[[], T | None]) -> T:
         began = self._waiting_since = time.monotonic()
@@ -221,6 +241,7 @@ class RemoteFeed:
         deadline = time.monotonic() + _CLOSE_SECONDS / 2
         for link in links:
             link.join(max(0.0, deadline - time.monotonic()))
+        self._buffers.clear()
 
     def _retire(self, link: Link) -> None:
         link.retire()

@@ -37,7 +37,7 @@ class _Run:
     steps: int
     received: int = 0
     answers: deque[Chunk | FeedlineError] = field(default_factory=deque)
-    requests: list["Request"] = field(default_factory=list)
+    requests: set["Request"] = field(default_factory=set)
     losses: int = 0
     crashes: int = 0
     abandoned: bool = False
@@ -88,6 +88,7 @@ class Scheduler(Generic[Key]):
         self._usual_gap = 0.0  # between two answers of a busy peer
         self.buffered_bytes = 0
         self.retried_runs = 0
+        self.late_answers = 0
 
     # --- The trainer
 
@@ -140,7 +141,7 @@ class Scheduler(Generic[Key]):
         if peer is None or not peer.requests:
             return
         for request in peer.requests:
-            request.run.requests.remove(request)
+            request.run.requests.discard(request)
         # A process answers in order, so the first request is the only suspect.
         first = peer.requests[0]
         if first.useful:
@@ -171,6 +172,8 @@ class Scheduler(Generic[Key]):
             self.buffered_bytes += chunk.nbytes
             # Not from late duplicates: one thawed worker would make us patient with all.
             self._usual_gap = _blend(self._usual_gap or None, gap)
+        elif not run.abandoned:
+            self.late_answers += 1
         if last:
             self._retire(request)
 
@@ -276,7 +279,7 @@ class Scheduler(Generic[Key]):
             peer.heard = now
         peer.last_step_id = request.step_id
         peer.requests.append(request)
-        run.requests.append(request)
+        run.requests.add(request)
         return request
 
     # --- Bookkeeping
@@ -296,7 +299,7 @@ class Scheduler(Generic[Key]):
 
     def _retire(self, request: Request) -> None:
         request.peer.requests.popleft()
-        request.run.requests.remove(request)
+        request.run.requests.discard(request)
 
     def _end_with(self, run: _Run, error: FeedlineError) -> None:
         run.answers.append(error)

@@ -75,7 +75,15 @@ def _stack(values: list[Any], path: Path) -> Array | Stack:
     dtype = np.result_type(*{row.dtype for row in rows})
     if dtype.hasobject:
         raise FieldError(path, "holds numbers that fit no one dtype")
+    if dtype == np.float64 and _all_integers(values):
+        raise FieldError(path, "mixes integers that fit no one dtype; make them all np.int64 or np.uint64")
     return Stack(rows, dtype) if rows[0].ndim else np.array(rows, dtype)
+
+
+def _all_integers(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_all_integers, value))
+    return isinstance(value, int) or np.asarray(value).dtype.kind in "iu"
 
 
 def _require_alike(measures: list[Any], name: str, path: Path) -> None:

@@ -15,7 +15,14 @@ from feedline.errors import ConfigError, PipelineError
 from feedline.pipeline.arguments import split_entrypoint
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.executor import USER_FAILURES
-from feedline.pipeline.seeding import borrowed_generators, call_seeded, repeatably
+from feedline.pipeline.seeding import borrowed_generators, seed_generators
+
+
+def load_pipeline(
+    entrypoint: str, *, args: Mapping[str, Any] | None = None, params: Mapping[str, Any] | None = None
+) -> Pipeline:
+    """The pipeline that a worker builds from `MODULE:FUNCTION`, with the global generators seeded alike."""
+    return Entrypoint(entrypoint, args or {}).build(params or {})
 
 
 class Entrypoint:
@@ -47,11 +54,11 @@ class Entrypoint:
 
     def build(self, params: Mapping[str, Any]) -> Pipeline:
         self._check(params)
-        call = functools.partial(self._function, **self._args, **params)
         try:
             # Seeded, so that an unseeded random split still comes out the same on every worker.
             with borrowed_generators():
-                pipeline = repeatably(call_seeded, (), call)
+                seed_generators(())
+                pipeline = self._function(**self._args, **params)
         except USER_FAILURES as error:
             raise _failure(f"calling {self.spec}", error) from None
         if not isinstance(pipeline, Pipeline):
@@ -62,7 +69,7 @@ class Entrypoint:
 
     def code_version(self, pipeline: Pipeline) -> str:
         """A digest of the args and of the files that define the entrypoint, the dataset and the stages."""
-        digest = hashlib.sha256(json.dumps(self._args, sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(self._args).encode())
         definitions: list[Any] = [self._function, type(pipeline.source.dataset)]
         for code in definitions + [stage.target for stage in pipeline.stages]:
             with suppress(TypeError, OSError):  # built-ins have no file
@@ -87,7 +94,8 @@ def _import_function(spec: str) -> Callable[..., Any]:
     module, name = split_entrypoint(spec)
     try:
         with borrowed_generators():
-            imported = call_seeded((), importlib.import_module, module)
+            seed_generators(())
+            imported = importlib.import_module(module)
         function: object = functools.reduce(getattr, name.split("."), imported)
     except USER_FAILURES as error:
         raise _failure(f"importing {spec}", error) from None

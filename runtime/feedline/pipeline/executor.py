@@ -14,7 +14,7 @@ from feedline.pipeline.collate import collate
 from feedline.pipeline.nest import FieldError, detach, to_plain
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.rows import Rows, locate_rows
-from feedline.pipeline.seeding import borrowed_generators, call_seeded, repeatably
+from feedline.pipeline.seeding import borrowed_generators, seed_generators
 from feedline.pipeline.sources import ArraySource
 from feedline.pipeline.stages import Batching
 
@@ -88,7 +88,7 @@ class Executor:
         if self._pure:
             return Block(self._compute(rows), valid)
         with borrowed_generators():
-            return Block(repeatably(self._compute, rows), valid)
+            return Block(self._compute(rows), valid)
 
     def _compute(self, rows: Rows) -> Any:
         batching = self._pipeline.batching
@@ -100,18 +100,16 @@ class Executor:
                 raise stage_failure(error, self._last_stage_name(), int(rows.records[0])) from error
         records = None if self._arrays else self._records(rows)
         key = (self._plan.reading.seed, int(rows.epochs[0]), int(rows.positions[0]))
-        if self._pure:
-            return self._batch(batching, rows, records, key)
-        return call_seeded(key, self._batch, batching, rows, records, key)
+        if not self._pure:
+            seed_generators(key)
+        return self._batch(batching, rows, records, key)
 
     def _records(self, rows: Rows) -> list[Any]:
         indices = rows.records.tolist()
         values = self._read_together(indices) or [_UNREAD] * len(indices)
         seeds = [self._plan.reading.seed] * len(indices)
         keys = zip(seeds, rows.epochs.tolist(), indices, rows.draws.tolist(), strict=True)
-        if self._records_pure:
-            return list(map(self._record, values, keys))
-        return [call_seeded(key, self._record, value, key) for value, key in zip(values, keys, strict=True)]
+        return list(map(self._record, values, keys))
 
     def _read_together(self, indices: list[int]) -> list[Any] | None:
         source = self._pipeline.source
@@ -126,6 +124,8 @@ class Executor:
     def _record(self, value: Any, key: tuple[int, int, int, int]) -> Any:
         record = key[2]
         stage = None
+        if not self._records_pure:
+            seed_generators(key)
         try:
             if value is _UNREAD:
                 value = self._pipeline.source.read(record)

@@ -1,20 +1,19 @@
 """The global generators of `random`, NumPy and PyTorch, lent to user code and then handed back."""
 
+import importlib.util
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from feedline.pipeline.keys import global_seeds
-
-T = TypeVar("T")
-
-# The generators belong to the whole process, so pipelines on two threads must take turns.
-_lock = threading.RLock()
 
 
 def _torch_generator() -> Any:
@@ -22,34 +21,86 @@ def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
+def _torch_state() -> Any:
+    generator = _torch_generator()
+    return generator.get_state() if generator else None
+
+
+@dataclass
+class _Loan:
+    thread: int = field(default_factory=threading.get_ident)
+    python: Any = field(default_factory=random.getstate)
+    numpy: Any = field(default_factory=lambda: np.random.get_state(legacy=False))
+    torch: Any = field(default_factory=_torch_state)
+    torch_seed: int | None = None
+
+    def repay(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        if self.torch is not None:
+            _torch_generator().set_state(self.torch)
+
+
+# The generators belong to the whole process, so pipelines on two threads must take turns.
+_lock = threading.RLock()
+_loans: list[_Loan] = []
+
+
 @contextmanager
 def borrowed_generators() -> Iterator[None]:
     """Put the generators back as they were when the block ends."""
     with _lock:
-        torch = _torch_generator()
-        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-        torch_state = torch.get_state() if torch else None
+        _loans.append(loan := _Loan())
+        if loan.torch is None and _torch_watcher not in sys.meta_path:
+            sys.meta_path.insert(0, _torch_watcher)
         try:
             yield
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-            if torch:
-                torch.set_state(torch_state)
+            _loans.pop().repay()
 
 
-def call_seeded(row_key: tuple[int, ...], function: Callable[..., T], *args: Any) -> T:
-    """Call `function` with the global generators seeded from `row_key`."""
+def seed_generators(row_key: tuple[int, ...]) -> None:
+    """Only while they are borrowed."""
     python_seed, numpy_seed, torch_seed = global_seeds(row_key)
     random.seed(python_seed)
     np.random.seed([numpy_seed & 0xFFFFFFFF, numpy_seed >> 32])
+    _loans[-1].torch_seed = torch_seed
     if torch := _torch_generator():
         torch.manual_seed(torch_seed)
-    return function(*args)
 
 
-def repeatably(function: Callable[..., T], *args: Any) -> T:
-    """Call `function`, and again if it was the first to import PyTorch, which then ran unseeded."""
-    had_torch = _torch_generator() is not None
-    result = function(*args)
-    return result if had_torch or _torch_generator() is None else function(*args)
+class _TorchWatcher:
+    """Seeds PyTorch as it loads, when user code is the first to import it.
+
+    Otherwise `import torch; random_split(...)` at the top of a module would split differently on each worker.
+    """
+
+    def __init__(self) -> None:
+        self._finding = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "torch" or self._finding or not _loans or _loans[-1].thread != threading.get_ident():
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        loader: Any = spec and spec.loader
+        if loader:
+            load = loader.exec_module
+
+            def load_and_seed(module: ModuleType) -> None:
+                before = _Loan()
+                load(module)
+                before.repay()  # as if it had been loaded all along
+                for loan in _loans:
+                    loan.torch = _torch_state()
+                if _loans and _loans[-1].torch_seed is not None and _torch_generator():
+                    _torch_generator().manual_seed(_loans[-1].torch_seed)
+
+            loader.exec_module = load_and_seed
+        return spec
+
+
+_torch_watcher = _TorchWatcher()

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from feedline.service.lifetime import describe_exit, kill_group
 from feedline.tpu import Gang, host_environment
@@ -16,7 +15,6 @@ from feedline.wire.address import LOOPBACK
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 # They outrank Feedline's own variables, and would give every host the same rows.
 _OUTER_RANKS = ("RANK", "WORLD_SIZE")
@@ -33,7 +31,6 @@ def run_hosts(command: Sequence[str], hosts: int, service: str) -> int:
     )
     inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_RANKS}
     guards: list[subprocess.Popen[bytes]] = []
-    stop_signal = signal.SIGTERM
     try:
         for index in range(hosts):
             guard = subprocess.Popen(
@@ -45,10 +42,11 @@ def run_hosts(command: Sequence[str], hosts: int, service: str) -> int:
             guards.append(guard)
         return _first_failure(guards)
     except KeyboardInterrupt:
-        stop_signal = signal.SIGINT
+        # Trainers may take their time to save. A second Ctrl-C ends this wait.
+        _stop(guards, signal.SIGINT)
         raise
     finally:
-        _stop(guards, stop_signal)
+        _stop(guards, signal.SIGTERM)
 
 
 def _first_failure(guards: list[subprocess.Popen[bytes]]) -> int:
@@ -63,18 +61,12 @@ def _first_failure(guards: list[subprocess.Popen[bytes]]) -> int:
         time.sleep(_POLL_SECONDS)
 
 
-def _stop(guards: list[subprocess.Popen[bytes]], first_signal: int) -> None:
-    try:
-        for guard in guards:
-            kill_group(guard.pid, first_signal)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for guard in guards:
-            with suppress(subprocess.TimeoutExpired):
-                guard.wait(max(0.0, deadline - time.monotonic()))
-    finally:
-        for guard in guards:
-            kill_group(guard.pid)
-            guard.wait()
+def _stop(guards: list[subprocess.Popen[bytes]], number: int) -> None:
+    for guard in guards:
+        if guard.returncode is None:
+            kill_group(guard.pid, number)
+    for guard in guards:
+        guard.wait()
 
 
 def _free_port() -> int:

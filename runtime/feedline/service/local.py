@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from feedline.errors import FeedlineError
+from feedline.errors import ConfigError, FeedlineError
 from feedline.pipeline.arguments import whole_number
 from feedline.service.owner import OwnedServer
-from feedline.service.specs import pipeline_specs
+from feedline.service.specs import IN_WORKER_VARIABLE, pipeline_specs
 
 MAX_WORKERS = 1024
 
@@ -37,6 +37,11 @@ class LocalService:
         *,
         args: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
+        if os.environ.get(IN_WORKER_VARIABLE):
+            raise ConfigError(
+                "a worker imported a module that starts a LocalService, which would start workers without "
+                'end; put that code under `if __name__ == "__main__":`'
+            )
         self._worker_options = [f"--path={os.path.abspath(folder)}" for folder in sys.path]
         for name, spec in pipeline_specs(pipelines, args or {}).items():
             self._worker_options += [f"--pipeline={name}={spec.entrypoint}", f"--args={name}={spec.args}"]

@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import os
 import secrets
 import signal
 import socket
@@ -30,17 +31,20 @@ _REPORT_SECONDS = 0.25
 
 
 class Process:
-    def __init__(self, supervisor: Channel, context: ProcessContext) -> None:
+    def __init__(self, supervisor: Channel, context: ProcessContext, abandon_seconds: float) -> None:
         self._supervisor = supervisor
         self._context = context
         self._lock = threading.Lock()
         self._sessions: list[Session] = []
         self._draining = False
+        self._abandon_seconds = abandon_seconds
         self._busy_since: float | None = None
+        self._serving: Session | None = None
 
     def serve(self) -> None:
         """Runs until it is drained. User code runs on this, the main thread, and on no other."""
         signal.signal(signal.SIGTERM, self._drain)
+        os.register_at_fork(after_in_child=self._disown_sockets)
         for task in (self._adopt_connections, self._report):
             threading.Thread(target=task, name=f"feedline{task.__name__}", daemon=True).start()
         while True:
@@ -58,10 +62,28 @@ class Process:
 
     def _take_turn(self, session: Session) -> None:
         began = self._busy_since = time.monotonic()
+        self._serving = session
         session.take_turn()
+        self._serving = None
         with self._lock:
             self._busy_since = None
             self._context.totals.busy_seconds += time.monotonic() - began
+
+    def _disown_sockets(self) -> None:
+        for session in self._sessions:
+            session.disown()
+        self._supervisor.close()
+
+    def _exit_if_stuck(self) -> None:
+        """A step cannot be interrupted, so one that hangs would keep this process from every other reader."""
+        session = self._serving
+        left = session.closed_at if session and session.computing else None
+        if left is not None and time.monotonic() - left > self._abandon_seconds:
+            log.error(
+                "a step is still running %g s after its reader left; this is where:", self._abandon_seconds
+            )
+            faulthandler.dump_traceback()
+            os._exit(1)
 
     def _drain(self, *_: object) -> None:
         self._draining = True
@@ -96,6 +118,7 @@ class Process:
                     if self._busy_since is not None:
                         totals.busy_seconds += time.monotonic() - self._busy_since
                 self._supervisor.send(data.ProcessReport(totals=totals))
+                self._exit_if_stuck()
                 time.sleep(_REPORT_SECONDS)
 
 
@@ -120,7 +143,8 @@ def main(supervisor_fd: int) -> int:
         supervisor.send(data.ProcessReport(error=encode_error(error)))
         return 1
     device = host_device(f"feedline-{config.worker_id}", config.index)
-    Process(supervisor, ProcessContext(config.worker_id, device, secrets.randbits(64), catalog)).serve()
+    context = ProcessContext(config.worker_id, device, secrets.randbits(64), catalog)
+    Process(supervisor, context, config.abandon_seconds).serve()
     return 0
 
 

@@ -9,6 +9,7 @@ import os
 import queue
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -62,7 +63,19 @@ class Session:
         self._inbox: deque[data.ReaderFrame] = deque()
         self._outbox: deque[Outgoing] = deque()  # a frame stays here until it is sent
         self._scheduled = False
-        self.closed = False
+        self.closed_at: float | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self.closed_at is not None
+
+    @property
+    def computing(self) -> bool:
+        return self._turns is not None
+
+    def disown(self) -> None:
+        """In a fork, whose copy of the socket would hide this process's death from the reader."""
+        self._channel.close()
 
     def start(self) -> None:
         threading.Thread(target=self._receive_loop, name="feedline-receive", daemon=True).start()
@@ -156,7 +169,7 @@ class Session:
     def _close(self) -> None:
         with self._changed:
             if not self.closed:
-                self.closed = True
+                self.closed_at = time.monotonic()
                 self._channel.interrupt()
                 self._changed.notify_all()
         self._context.runnable.put(None)
@@ -198,6 +211,7 @@ class Session:
     def _accept(self, message: data.ReaderFrame) -> None:
         if self._slots:
             self._slots.release(message.request.released_slots)
+            self._slots.retire(message.request.retired_slots)
         with self._changed:
             if len(self._inbox) >= MAX_QUEUED_REQUESTS:
                 raise ProtocolError(f"it queued more than {MAX_QUEUED_REQUESTS} requests")

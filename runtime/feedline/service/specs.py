@@ -9,6 +9,9 @@ from feedline.pipeline.arguments import split_entrypoint
 from feedline.wire import data_pb2 as data
 from feedline.wire.messages import json_text
 
+IN_WORKER_VARIABLE = "FEEDLINE_IN_WORKER"
+"""Set in the processes that import the entrypoints."""
+
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 PipelineSpecs = Mapping[str, data.ProcessConfig.Pipeline]
@@ -23,7 +26,11 @@ def pipeline_specs(entrypoints: Mapping[str, str], args: Mapping[str, Mapping[st
             raise ConfigError(f"a pipeline's name is up to 63 letters, digits and _ . -, unlike {name!r}")
         if not isinstance(entrypoint, str):
             raise ConfigError(f'workers import pipelines by name: give {name!r} as "MODULE:FUNCTION"')
-        split_entrypoint(entrypoint)
+        if split_entrypoint(entrypoint)[0] == "__main__":
+            raise ConfigError(
+                f"workers cannot import {entrypoint} from your script or notebook; put the function in a "
+                "module, or pass the Pipeline itself to Loader"
+            )
     if unknown := args.keys() - entrypoints.keys():
         raise ConfigError(
             f"there are args for {min(unknown)!r}, but the pipelines are: {', '.join(entrypoints)}"

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from feedline.errors import FeedlineError
 from feedline.service.lifetime import describe_exit
+from feedline.service.specs import IN_WORKER_VARIABLE
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 from feedline.wire import frames
@@ -29,7 +30,11 @@ _PROCESS_ENVIRONMENT = {
     "MKL_NUM_THREADS": "1",
     # Otherwise each process would walk a set of strings in its own order.
     "PYTHONHASHSEED": "0",
+    # Copies of 8 MiB and more go past the cache, which saves reading the slot that they overwrite. glibc
+    # would choose by the size of the cache, and virtual machines report that of their whole host.
+    "GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x800000",
     "PYTHONUNBUFFERED": "1",
+    IN_WORKER_VARIABLE: "1",
 }
 
 
@@ -114,7 +119,8 @@ class Supervisor:
     def tend(self) -> None:
         """Restart what has died. Raises the reason if a process dies before the worker has ever served."""
         for index, child in list(self._children.items()):
-            if child.process.poll() is not None:
+            # One that has failed may never exit, if the user's module started a thread.
+            if child.process.poll() is not None or child.error:
                 self._bury(index, child)
         for index, due in list(self._restart_at.items()):
             if time.monotonic() >= due:

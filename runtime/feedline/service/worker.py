@@ -35,6 +35,7 @@ class WorkerConfig:
     advertise_host: str | None
     processes: int
     drain_seconds: float
+    abandon_seconds: float
     log_level: str
 
 
@@ -61,6 +62,7 @@ class Worker:
             path=config.path,
             supervisor_pid=os.getpid(),
             log_level=config.log_level,
+            abandon_seconds=config.abandon_seconds,
         )
         with ExitStack() as cleanup:
             self._server.start()

@@ -1,5 +1,6 @@
 """Memory that is reused, because fresh pages cost more than the copy into them."""
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ ALIGNMENT = 64
 """Arrays start on a cache line, which also lets JAX and PyTorch adopt them without a copy."""
 
 _SMALLEST_POOLED = 128 << 10
+_MOST_TRACKED = 128
 
 
 def size_class(size: int) -> int:
@@ -22,41 +24,52 @@ def size_class(size: int) -> int:
     return -(-size // step) * step
 
 
-def lend(memory: Any, size: int, on_return: Callable[[], object]) -> Bytes:
-    """An array over `memory` that calls `on_return` when it and every view of it are gone.
+class Loan:
+    """Tells when an array over some memory, and every view of it, is gone.
 
-    That can happen on any thread, in the middle of anything, so `on_return` must take no lock.
+    It is asked, and runs no callback, which could fire anywhere in the trainer and swallow its Ctrl-C.
     """
-    # Views keep this array alive, and not just the memory, because its own base is not an array.
-    array = np.frombuffer(memory, np.uint8, size)
-    weakref.finalize(array, on_return).atexit = False
-    return array
+
+    def __init__(self, memory: Any) -> None:
+        self.memory = memory
+        self._array: Callable[[], Bytes | None] = lambda: None
+
+    def lend(self, size: int) -> Bytes:
+        # Views keep this array alive, and not just the memory, because its own base is not an array.
+        array = np.frombuffer(self.memory, np.uint8, size)
+        self._array = weakref.ref(array)
+        return array
+
+    @property
+    def returned(self) -> bool:
+        return self._array() is None
 
 
 class BufferPool:
     """Safe to share between threads."""
 
     def __init__(self, spare: int) -> None:
-        self._free: deque[memoryview] = deque(maxlen=spare)
+        self._spare = spare
+        self._lock = threading.Lock()
+        # Oldest first. A buffer that falls off the end belongs to whoever holds it.
+        self._loans: deque[Loan] = deque(maxlen=_MOST_TRACKED)
 
     def acquire(self, size: int) -> Bytes:
         if size < _SMALLEST_POOLED:
             return _aligned(size)
-        memory = self._reuse(size) or _aligned(size_class(size)).data
-        free = self._free
-        return lend(memory, size, lambda: free.append(memory))
+        with self._lock:
+            # Newest first: it is the likeliest to be in the cache.
+            free = [loan for loan in reversed(self._loans) if loan.returned]
+            reused = next((loan for loan in free if size <= len(loan.memory) <= 2 * size), None)
+            for loan in {*free[self._spare :], *([reused] if reused else [])}:
+                self._loans.remove(loan)
+            loan = reused or Loan(_aligned(size_class(size)).data)
+            self._loans.append(loan)
+            return loan.lend(size)
 
-    def _reuse(self, size: int) -> memoryview | None:
-        # Newest first: it is the likeliest to be in the cache.
-        for _ in range(len(self._free)):
-            try:
-                memory = self._free.pop()
-            except IndexError:
-                break
-            if size <= len(memory) <= 2 * size:
-                return memory
-            self._free.appendleft(memory)
-        return None
+    def clear(self) -> None:
+        with self._lock:
+            self._loans.clear()
 
 
 def _aligned(size: int) -> Bytes:

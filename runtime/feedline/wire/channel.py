@@ -1,5 +1,6 @@
 """Frames over a blocking socket."""
 
+import errno
 import os
 import socket
 from collections.abc import Sequence
@@ -50,10 +51,12 @@ class Channel:
 
     def receive(self, kind: type[Header], limits: Limits) -> Incoming[Header]:
         """The next frame. Read its payload with `receive_into` before asking for another."""
-        begun, fds = b"", list[int]()
+        begun, fds, flags = b"", list[int](), 0
         if self.is_local:
-            begun, fds, _, _ = socket.recv_fds(self.socket, frames.PREFIX.size, 1)
+            begun, fds, flags, _ = socket.recv_fds(self.socket, frames.PREFIX.size, 1)
         try:
+            if flags & socket.MSG_CTRUNC:
+                raise OSError(errno.EMFILE, "no descriptor is free for the shared memory")
             prefix = begun + self._receive_bytes(frames.PREFIX.size - len(begun))
             header_size, payload_size = frames.decode_prefix(prefix, limits)
             header = frames.decode_header(self._receive_bytes(header_size), kind)

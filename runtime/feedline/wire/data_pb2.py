@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from feedline.wire import control_pb2 as feedline_dot_wire_dot_control__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66\x65\x65\x64line/wire/data.proto\x12\x0b\x66\x65\x65\x64line.v1\x1a\x1b\x66\x65\x65\x64line/wire/control.proto\"c\n\x0bReaderFrame\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.feedline.v1.HelloH\x00\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x14.feedline.v1.RequestH\x00\x42\x06\n\x04kind\"V\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t\x12\x0e\n\x06params\x18\x04 \x01(\t\"\xa2\x01\n\x07Request\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x12\n\nworld_size\x18\x05 \x01(\r\x12\x0e\n\x06repeat\x18\x06 \x01(\x08\x12\x12\n\nbyte_limit\x18\x07 \x01(\x04\x12\x0f\n\x07isolate\x18\x08 \x01(\x08\x12\x16\n\x0ereleased_slots\x18\t \x03(\r\"\x84\x02\n\x0bWorkerFrame\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.feedline.v1.WelcomeH\x00\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x12.feedline.v1.ErrorH\x00\x12#\n\x05steps\x18\x03 \x01(\x0b\x32\x12.feedline.v1.StepsH\x00\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.feedline.v1.FailureH\x00\x12\'\n\x07started\x18\x05 \x01(\x0b\x32\x14.feedline.v1.StartedH\x00\x12&\n\x07go_away\x18\x06 \x01(\x0b\x32\x13.feedline.v1.GoAwayH\x00\x42\x06\n\x04kind\"\x85\x01\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12%\n\x07outline\x18\x04 \x01(\x0b\x32\x14.feedline.v1.Outline\x12\x14\n\x0c\x63ode_version\x18\x05 \x01(\t\"x\n\x07Outline\x12\r\n\x05order\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x17\n\nbatch_size\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04tail\x18\x04 \x01(\t\x12\x11\n\x04mask\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\r\n\x0b_batch_sizeB\x07\n\x05_mask\"a\n\x05Steps\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06layout\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12$\n\x04slot\x18\x04 \x01(\x0b\x32\x11.feedline.v1.SlotH\x00\x88\x01\x01\x42\x07\n\x05_slot\" \n\x04Slot\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\x04\"9\n\x07\x46\x61ilure\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.feedline.v1.Error\"\xd0\x01\n\x05\x45rror\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.feedline.v1.Error.Kind\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\x05stage\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06record\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x11\n\ttraceback\x18\x05 \x01(\t\"?\n\x04Kind\x12\x0f\n\x0bUNAVAILABLE\x10\x00\x12\n\n\x06\x43ONFIG\x10\x01\x12\x0c\n\x08PIPELINE\x10\x02\x12\x0c\n\x08PROTOCOL\x10\x03\x42\x08\n\x06_stageB\t\n\x07_record\"\x16\n\x07Started\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x08\n\x06GoAway\"\xad\x02\n\rProcessConfig\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12<\n\tpipelines\x18\x03 \x03(\x0b\x32).feedline.v1.ProcessConfig.PipelinesEntry\x12\x0c\n\x04path\x18\x04 \x03(\t\x12\x16\n\x0esupervisor_pid\x18\x05 \x01(\r\x12\x11\n\tlog_level\x18\x06 \x01(\t\x1a,\n\x08Pipeline\x12\x12\n\nentrypoint\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgs\x18\x02 \x01(\t\x1aU\n\x0ePipelinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.feedline.v1.ProcessConfig.Pipeline:\x02\x38\x01\"f\n\rProcessReport\x12&\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.feedline.v1.ErrorH\x00\x88\x01\x01\x12#\n\x06totals\x18\x02 \x01(\x0b\x32\x13.feedline.v1.TotalsB\x08\n\x06_errorb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66\x65\x65\x64line/wire/data.proto\x12\x0b\x66\x65\x65\x64line.v1\x1a\x1b\x66\x65\x65\x64line/wire/control.proto\"c\n\x0bReaderFrame\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.feedline.v1.HelloH\x00\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x14.feedline.v1.RequestH\x00\x42\x06\n\x04kind\"V\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t\x12\x0e\n\x06params\x18\x04 \x01(\t\"\xb9\x01\n\x07Request\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x12\n\nworld_size\x18\x05 \x01(\r\x12\x0e\n\x06repeat\x18\x06 \x01(\x08\x12\x12\n\nbyte_limit\x18\x07 \x01(\x04\x12\x0f\n\x07isolate\x18\x08 \x01(\x08\x12\x16\n\x0ereleased_slots\x18\t \x03(\r\x12\x15\n\rretired_slots\x18\n \x03(\r\"\x84\x02\n\x0bWorkerFrame\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.feedline.v1.WelcomeH\x00\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x12.feedline.v1.ErrorH\x00\x12#\n\x05steps\x18\x03 \x01(\x0b\x32\x12.feedline.v1.StepsH\x00\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.feedline.v1.FailureH\x00\x12\'\n\x07started\x18\x05 \x01(\x0b\x32\x14.feedline.v1.StartedH\x00\x12&\n\x07go_away\x18\x06 \x01(\x0b\x32\x13.feedline.v1.GoAwayH\x00\x42\x06\n\x04kind\"\x85\x01\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12%\n\x07outline\x18\x04 \x01(\x0b\x32\x14.feedline.v1.Outline\x12\x14\n\x0c\x63ode_version\x18\x05 \x01(\t\"x\n\x07Outline\x12\r\n\x05order\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x17\n\nbatch_size\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04tail\x18\x04 \x01(\t\x12\x11\n\x04mask\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\r\n\x0b_batch_sizeB\x07\n\x05_mask\"a\n\x05Steps\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06layout\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12$\n\x04slot\x18\x04 \x01(\x0b\x32\x11.feedline.v1.SlotH\x00\x88\x01\x01\x42\x07\n\x05_slot\" \n\x04Slot\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\x04\"9\n\x07\x46\x61ilure\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.feedline.v1.Error\"\xd0\x01\n\x05\x45rror\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.feedline.v1.Error.Kind\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\x05stage\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06record\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x11\n\ttraceback\x18\x05 \x01(\t\"?\n\x04Kind\x12\x0f\n\x0bUNAVAILABLE\x10\x00\x12\n\n\x06\x43ONFIG\x10\x01\x12\x0c\n\x08PIPELINE\x10\x02\x12\x0c\n\x08PROTOCOL\x10\x03\x42\x08\n\x06_stageB\t\n\x07_record\"\x16\n\x07Started\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x08\n\x06GoAway\"\xc6\x02\n\rProcessConfig\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12<\n\tpipelines\x18\x03 \x03(\x0b\x32).feedline.v1.ProcessConfig.PipelinesEntry\x12\x0c\n\x04path\x18\x04 \x03(\t\x12\x16\n\x0esupervisor_pid\x18\x05 \x01(\r\x12\x11\n\tlog_level\x18\x06 \x01(\t\x12\x17\n\x0f\x61\x62\x61ndon_seconds\x18\x07 \x01(\x01\x1a,\n\x08Pipeline\x12\x12\n\nentrypoint\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgs\x18\x02 \x01(\t\x1aU\n\x0ePipelinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.feedline.v1.ProcessConfig.Pipeline:\x02\x38\x01\"f\n\rProcessReport\x12&\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.feedline.v1.ErrorH\x00\x88\x01\x01\x12#\n\x06totals\x18\x02 \x01(\x0b\x32\x13.feedline.v1.TotalsB\x08\n\x06_errorb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,33 +29,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=171
   _globals['_HELLO']._serialized_end=257
   _globals['_REQUEST']._serialized_start=260
-  _globals['_REQUEST']._serialized_end=422
-  _globals['_WORKERFRAME']._serialized_start=425
-  _globals['_WORKERFRAME']._serialized_end=685
-  _globals['_WELCOME']._serialized_start=688
-  _globals['_WELCOME']._serialized_end=821
-  _globals['_OUTLINE']._serialized_start=823
-  _globals['_OUTLINE']._serialized_end=943
-  _globals['_STEPS']._serialized_start=945
-  _globals['_STEPS']._serialized_end=1042
-  _globals['_SLOT']._serialized_start=1044
-  _globals['_SLOT']._serialized_end=1076
-  _globals['_FAILURE']._serialized_start=1078
-  _globals['_FAILURE']._serialized_end=1135
-  _globals['_ERROR']._serialized_start=1138
-  _globals['_ERROR']._serialized_end=1346
-  _globals['_ERROR_KIND']._serialized_start=1262
-  _globals['_ERROR_KIND']._serialized_end=1325
-  _globals['_STARTED']._serialized_start=1348
-  _globals['_STARTED']._serialized_end=1370
-  _globals['_GOAWAY']._serialized_start=1372
-  _globals['_GOAWAY']._serialized_end=1380
-  _globals['_PROCESSCONFIG']._serialized_start=1383
-  _globals['_PROCESSCONFIG']._serialized_end=1684
-  _globals['_PROCESSCONFIG_PIPELINE']._serialized_start=1553
-  _globals['_PROCESSCONFIG_PIPELINE']._serialized_end=1597
-  _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_start=1599
-  _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_end=1684
-  _globals['_PROCESSREPORT']._serialized_start=1686
-  _globals['_PROCESSREPORT']._serialized_end=1788
+  _globals['_REQUEST']._serialized_end=445
+  _globals['_WORKERFRAME']._serialized_start=448
+  _globals['_WORKERFRAME']._serialized_end=708
+  _globals['_WELCOME']._serialized_start=711
+  _globals['_WELCOME']._serialized_end=844
+  _globals['_OUTLINE']._serialized_start=846
+  _globals['_OUTLINE']._serialized_end=966
+  _globals['_STEPS']._serialized_start=968
+  _globals['_STEPS']._serialized_end=1065
+  _globals['_SLOT']._serialized_start=1067
+  _globals['_SLOT']._serialized_end=1099
+  _globals['_FAILURE']._serialized_start=1101
+  _globals['_FAILURE']._serialized_end=1158
+  _globals['_ERROR']._serialized_start=1161
+  _globals['_ERROR']._serialized_end=1369
+  _globals['_ERROR_KIND']._serialized_start=1285
+  _globals['_ERROR_KIND']._serialized_end=1348
+  _globals['_STARTED']._serialized_start=1371
+  _globals['_STARTED']._serialized_end=1393
+  _globals['_GOAWAY']._serialized_start=1395
+  _globals['_GOAWAY']._serialized_end=1403
+  _globals['_PROCESSCONFIG']._serialized_start=1406
+  _globals['_PROCESSCONFIG']._serialized_end=1732
+  _globals['_PROCESSCONFIG_PIPELINE']._serialized_start=1601
+  _globals['_PROCESSCONFIG_PIPELINE']._serialized_end=1645
+  _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_start=1647
+  _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_end=1732
+  _globals['_PROCESSREPORT']._serialized_start=1734
+  _globals['_PROCESSREPORT']._serialized_end=1836
 # @@protoc_insertion_point(module_scope)

@@ -29,7 +29,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., worker_id: _Optional[str] = ..., pipeline: _Optional[str] = ..., params: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("key", "steps", "seed", "rank", "world_size", "repeat", "byte_limit", "isolate", "released_slots")
+    __slots__ = ("key", "steps", "seed", "rank", "world_size", "repeat", "byte_limit", "isolate", "released_slots", "retired_slots")
     KEY_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class Request(_message.Message):
     BYTE_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ISOLATE_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     key: str
     steps: int
     seed: int
@@ -48,7 +49,8 @@ class Request(_message.Message):
     byte_limit: int
     isolate: bool
     released_slots: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, key: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., repeat: _Optional[bool] = ..., byte_limit: _Optional[int] = ..., isolate: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ...) -> None: ...
+    retired_slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, key: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., repeat: _Optional[bool] = ..., byte_limit: _Optional[int] = ..., isolate: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., retired_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WorkerFrame(_message.Message):
     __slots__ = ("welcome", "refusal", "steps", "failure", "started", "go_away")
@@ -157,7 +159,7 @@ class GoAway(_message.Message):
     def __init__(self) -> None: ...
 
 class ProcessConfig(_message.Message):
-    __slots__ = ("worker_id", "index", "pipelines", "path", "supervisor_pid", "log_level")
+    __slots__ = ("worker_id", "index", "pipelines", "path", "supervisor_pid", "log_level", "abandon_seconds")
     class Pipeline(_message.Message):
         __slots__ = ("entrypoint", "args")
         ENTRYPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -178,13 +180,15 @@ class ProcessConfig(_message.Message):
     PATH_FIELD_NUMBER: _ClassVar[int]
     SUPERVISOR_PID_FIELD_NUMBER: _ClassVar[int]
     LOG_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    ABANDON_SECONDS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     index: int
     pipelines: _containers.MessageMap[str, ProcessConfig.Pipeline]
     path: _containers.RepeatedScalarFieldContainer[str]
     supervisor_pid: int
     log_level: str
-    def __init__(self, worker_id: _Optional[str] = ..., index: _Optional[int] = ..., pipelines: _Optional[_Mapping[str, ProcessConfig.Pipeline]] = ..., path: _Optional[_Iterable[str]] = ..., supervisor_pid: _Optional[int] = ..., log_level: _Optional[str] = ...) -> None: ...
+    abandon_seconds: float
+    def __init__(self, worker_id: _Optional[str] = ..., index: _Optional[int] = ..., pipelines: _Optional[_Mapping[str, ProcessConfig.Pipeline]] = ..., path: _Optional[_Iterable[str]] = ..., supervisor_pid: _Optional[int] = ..., log_level: _Optional[str] = ..., abandon_seconds: _Optional[float] = ...) -> None: ...
 
 class ProcessReport(_message.Message):
     __slots__ = ("error", "totals")

@@ -22,9 +22,9 @@ def json_object(text: str, what: str) -> dict[str, Any]:
 
 
 def json_text(value: Any, what: str) -> str:
-    """The inverse of `json_object`."""
+    """The inverse of `json_object`. Only the top level is sorted: the order of a nested dict may matter."""
     try:
-        text = json.dumps(dict(value), sort_keys=True)
+        text = json.dumps(dict(sorted(dict(value).items())))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{what} must be a dict that JSON can hold: {error}") from None
     return text

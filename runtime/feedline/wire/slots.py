@@ -8,16 +8,25 @@ import fcntl
 import mmap
 import os
 import threading
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from feedline.errors import ProtocolError
-from feedline.wire.buffers import Bytes, lend, size_class
+from feedline.wire.buffers import Bytes, Loan, size_class
 
 MAX_SLOTS = 8
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
 
 
 @dataclass(frozen=True)
@@ -57,8 +66,13 @@ class SlotWriter:
         """Take back a slot that was acquired and never sent."""
         if slot.fd is not None:
             os.close(slot.fd)
-            del self._memory[slot.id]
-        self.release([slot.id])
+        self.retire([slot.id])
+
+    def retire(self, slot_ids: Sequence[int]) -> None:
+        """Free the ids, and never write to their memory again."""
+        for slot_id in slot_ids:
+            self._memory.pop(slot_id, None)
+        self.release(slot_ids)
 
     def release(self, slot_ids: Iterable[int]) -> None:
         with self._lock:
@@ -84,20 +98,32 @@ class SlotReader:
     """The reader's end. Views outlive the connection, and the worker too."""
 
     def __init__(self) -> None:
-        self._memory: dict[int, mmap.mmap] = {}
-        self._released: deque[int] = deque()
+        self._lock = threading.Lock()
+        self._loans: dict[int, Loan] = {}
+        self._forks_when_lent: dict[int, int] = {}
 
     def adopt(self, slot_id: int, fd: int) -> None:
         if slot_id >= MAX_SLOTS or not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise ProtocolError(f"slot {slot_id} is out of range or not sealed")
-        self._memory[slot_id] = mmap.mmap(fd, 0)
+        with self._lock:
+            self._loans[slot_id] = Loan(mmap.mmap(fd, 0))
 
     def view(self, slot_id: int, size: int) -> Bytes:
-        memory = self._memory.get(slot_id)
-        if memory is None or size > len(memory):
-            raise ProtocolError(f"slot {slot_id} is unknown, or smaller than {size} bytes")
-        released = self._released
-        return lend(memory, size, lambda: released.append(slot_id))
+        with self._lock:
+            loan = self._loans.get(slot_id)
+            if loan is None or size > len(loan.memory) or slot_id in self._forks_when_lent:
+                raise ProtocolError(f"slot {slot_id} is unknown, in use, or smaller than {size} bytes")
+            self._forks_when_lent[slot_id] = _forks
+            return loan.lend(size)
 
-    def take_released(self) -> list[int]:
-        return [self._released.popleft() for _ in range(len(self._released))]
+    def take_returned(self) -> tuple[list[int], list[int]]:
+        """The slots with no view left: those to use again, and those that a fork of ours may still see."""
+        released, retired = list[int](), list[int]()
+        with self._lock:
+            for slot_id in [each for each in self._forks_when_lent if self._loans[each].returned]:
+                if self._forks_when_lent.pop(slot_id) == _forks:
+                    released.append(slot_id)
+                else:
+                    retired.append(slot_id)
+                    del self._loans[slot_id]
+        return released, retired

@@ -61,6 +61,8 @@ def nested(depth):
         ([(1, 2), (1,)], "has length 2 in row 0 but 1 in row 1"),
         ([{"a": {1}}] * 2, r"field \['a'\] is of type set"),
         ([1, 2**63 + 1], "does not fit int64"),
+        ([[1], [2**63 + 1]], "mixes integers"),
+        ([np.uint64(2**63 + 1), 0], "mixes integers"),
         ([np.ma.array([1])] * 2, "would lose its mask"),
         ([nested(40)] * 2, "nested more than 32 deep"),
     ],

@@ -109,9 +109,9 @@ def test_a_slot_is_shared_and_is_released_only_after_its_last_view_dies():
 
     slots[3].memory[:100] = 7
     view = reader.view(slots[3].id, 100)[10:][::2]
-    assert (set(view), reader.take_released()) == ({7}, [])
+    assert (set(view), reader.take_returned()) == ({7}, ([], []))
     del view
-    writer.release(reader.take_released())
+    writer.release(reader.take_returned()[0])
     again = writer.acquire(100)
     assert (again.id, again.fd) == (slots[3].id, None)
 
