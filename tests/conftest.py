@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,9 @@ settings.load_profile("feedline")
 
 # On any other platform, JAX may look for a cloud's metadata server.
 os.environ["JAX_PLATFORMS"] = "cpu"
+
+# A shell's background jobs ignore Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,10 @@ class UnavailableError(FeedlineError):
     """A peer cannot be reached or cannot answer now. Trying again may help."""
 
 
+class RefusedError(FeedlineError):
+    """A server understood a request, and will not carry it out."""
+
+
 class ServiceTimeoutError(FeedlineError, TimeoutError):
     """The service gave nothing within the reader's timeout."""
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from feedline.cli import local, servers, status
+from feedline.cli import bench, debug, local, profile, servers, status
 from feedline.errors import FeedlineError, PipelineError
 from feedline.version import __version__
 
@@ -14,6 +14,9 @@ app.command(context_settings={"allow_interspersed_args": False})(local.local)
 app.command()(servers.dispatcher)
 app.command()(servers.worker)
 app.command()(status.status)
+app.command()(profile.profile)
+app.command()(bench.bench)
+app.command()(debug.debug)
 
 
 def _print_version(wanted: bool) -> None:

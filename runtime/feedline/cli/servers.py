@@ -13,6 +13,9 @@ import typer
 
 from feedline.cli import options
 from feedline.errors import FeedlineError
+from feedline.pipeline.arguments import MAX_COUNT
+from feedline.pipeline.costs import Sampling
+from feedline.profiler.targets import parse_target
 from feedline.service.cores import usable_cores
 from feedline.service.dispatcher import Dispatcher
 from feedline.service.logs import configure_logging
@@ -21,6 +24,7 @@ from feedline.service.server import Ports
 from feedline.service.specs import pipeline_specs
 from feedline.service.worker import Worker, WorkerConfig
 from feedline.wire.address import LOOPBACK, Address
+from feedline.wire.data_pb2 import ProcessConfig
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,7 @@ def dispatcher(
     host: options.Host = LOOPBACK,
     port: options.Port = 5050,
     http_port: options.HttpPort = None,
+    profiler: options.ProfilerSwitch = True,
     log_level: options.Logging = options.LogLevel.INFO,
     owner: options.OwnerOption = None,
 ) -> None:
@@ -37,7 +42,7 @@ def dispatcher(
     stop: queue.SimpleQueue[None] = queue.SimpleQueue()
     _on_stop_signals(lambda: stop.put(None))
     with _reporting_to(owner) as parent:
-        server = Dispatcher(Ports(host, port, http_port))
+        server = Dispatcher(Ports(host, port, http_port), profiler)
         server.start()
         log.info("listening on %s", server.address)
         parent.report_ready(server.address)
@@ -73,23 +78,61 @@ def worker(
         float,
         typer.Option(min=0, help="Restart a process whose step runs on this long after its reader left."),
     ] = 60,
+    profiler: options.ProfilerSwitch = True,
+    measure_every: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=MAX_COUNT,
+            envvar="FEEDLINE_MEASURE_EVERY",
+            help="Measure one run in so many. 0 is none.",
+        ),
+    ] = Sampling.every,
+    measure_after: Annotated[
+        int,
+        typer.Option(
+            min=0, max=MAX_COUNT, envvar="FEEDLINE_MEASURE_AFTER", help="Runs to leave unmeasured at first."
+        ),
+    ] = Sampling.after,
+    debug_url: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="FEEDLINE_DEBUG_URLS",
+            help="Publish each step's tensors to file:///DIR or grpc://HOST:PORT.",
+        ),
+    ] = None,
+    debug_watch: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="FEEDLINE_DEBUG_WATCH", help="Publish the stages that match.", show_default="all"
+        ),
+    ] = None,
     log_level: options.Logging = options.LogLevel.INFO,
     owner: options.OwnerOption = None,
 ) -> None:
     """Run a worker, which computes steps for readers."""
     configure_logging(log_level, "worker")
     with _reporting_to(owner) as parent:
+        for url in debug_url or ():
+            parse_target(url)
         config = WorkerConfig(
             dispatcher=Address.parse(dispatcher),
-            pipelines=pipeline_specs(options.read_entrypoints(pipeline), options.read_args(args)),
-            path=[*(os.path.abspath(folder) for folder in path or []), os.getcwd()],
             ports=Ports(host, port, http_port),
             data_port=data_port if data_port is not None else port and port + 1,
             advertise_host=advertise_host,
             processes=processes or usable_cores(),
             drain_seconds=drain_timeout,
-            abandon_seconds=abandon_timeout,
-            log_level=log_level,
+            profiler=profiler,
+            process=ProcessConfig(
+                pipelines=pipeline_specs(options.read_entrypoints(pipeline), options.read_args(args)),
+                path=[*(os.path.abspath(folder) for folder in path or []), os.getcwd()],
+                log_level=log_level,
+                abandon_seconds=abandon_timeout,
+                measure_every=measure_every,
+                measure_after=measure_after,
+                debug_urls=debug_url,
+                debug_watch=debug_watch,
+            ),
         )
         server = Worker(config)
         _on_stop_signals(server.stop)

@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from typing import Annotated, Any
 
@@ -10,9 +9,10 @@ import typer
 from rich.console import Console, Group, RenderableType
 from rich.filesize import decimal
 from rich.live import Live
-from rich.table import Column, Table
-from rich.text import Text
+from rich.table import Table
 
+from feedline.cli import options
+from feedline.cli.tables import stage_table, table, text
 from feedline.errors import UnavailableError
 from feedline.service.status import status_document
 from feedline.wire.address import Address
@@ -23,10 +23,10 @@ _CALL_SECONDS = 5.0
 
 def status(
     address: Annotated[str, typer.Argument(envvar="FEEDLINE_SERVICE", help="The dispatcher's HOST:PORT.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    as_json: options.Json = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
 ) -> None:
-    """Show a service's workers and readers."""
+    """Show a service's workers, readers and stages, and why trainers wait."""
     with closing(DispatcherClient(Address.parse(address))) as client:
         document = _fetch(client)
         if watch:
@@ -59,25 +59,35 @@ def _watch_tables(client: DispatcherClient, first: dict[str, Any]) -> None:
             try:
                 live.update(_render(_fetch(client), client.address), refresh=True)
             except UnavailableError as error:
-                live.update(Text(str(error), "red"), refresh=True)
+                live.update(text(error, "red"), refresh=True)
 
 
 def _render(document: dict[str, Any], address: Address) -> RenderableType:
     offered = ", ".join(document["pipelines"]) or "nothing"
     return Group(
-        _text(f"Feedline {document['version']} at {address} offers: {offered}"),
+        text(f"Feedline {document['version']} at {address} offers: {offered}"),
         "",
         _workers(document["workers"]) if document["workers"] else "No workers.",
         "",
         _readers(document["readers"]) if document["readers"] else "No readers.",
+        *(part for name, entry in document["diagnosis"].items() for part in _diagnosis(name, entry)),
     )
+
+
+def _diagnosis(pipeline: str, entry: dict[str, Any]) -> list[RenderableType]:
+    verdict = entry["verdict"]
+    if verdict["kind"] == "idle":
+        return []
+    stages: list[RenderableType] = ["", stage_table(entry["stages"])] if entry["stages"] else []
+    style = "green" if verdict["kind"] == "trainer" else "yellow"
+    return [*stages, "", text(f"{pipeline}: {verdict['summary']}", style)]
 
 
 def _workers(workers: list[dict[str, Any]]) -> Table:
     rows = [
         (w["id"], w["address"], w["state"], w["processes"], f"{w['busy']:.0%}", *_rates(w)) for w in workers
     ]
-    return _table(("Worker", "Address", "State"), ("Procs", "Busy", "Steps/s", "Bytes/s"), rows)
+    return table(("Worker", "Address", "State"), ("Procs", "Busy", "Steps/s", "Bytes/s"), rows)
 
 
 def _readers(readers: list[dict[str, Any]]) -> Table:
@@ -85,22 +95,8 @@ def _readers(readers: list[dict[str, Any]]) -> Table:
     for r in readers:
         rank, waiting = f"{r['rank']}/{r['world_size']}", f"{r['waiting']:.0%}"
         rows.append((r["job"] or "-", r["pipeline"], rank, r["epoch"], r["row"], waiting, *_rates(r)))
-    return _table(("Job", "Pipeline"), ("Rank", "Epoch", "Row", "Waiting", "Steps/s", "Bytes/s"), rows)
+    return table(("Job", "Pipeline"), ("Rank", "Epoch", "Row", "Waiting", "Steps/s", "Bytes/s"), rows)
 
 
 def _rates(member: dict[str, Any]) -> tuple[str, str]:
     return f"{member['steps_per_second']:,.1f}", decimal(round(member["bytes_per_second"]))
-
-
-def _table(names: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    columns = [Column(name, overflow="fold") for name in names]
-    columns += [Column(name, justify="right", no_wrap=True) for name in figures]
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(_text, row))
-    return table
-
-
-def _text(value: object) -> Text:
-    """Names come from other people's processes: they must be read as neither markup nor terminal codes."""
-    return Text("".join(char if char.isprintable() else "?" for char in str(value)))

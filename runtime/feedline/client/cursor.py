@@ -10,9 +10,10 @@ class Cursor:
     so that a state saved then still knows the epoch in which it was saved.
     """
 
-    __slots__ = ("_empty_loop_due", "_resuming", "epoch", "finished", "row")
+    __slots__ = ("_empty_loop_due", "_resuming", "epoch", "finished", "row", "steps")
 
     def __init__(self) -> None:
+        self.steps = 0  # handed over, in all
         self.jump(Position(0, 0))
 
     @property
@@ -68,6 +69,7 @@ class Cursor:
     def advance(self, plan: Plan) -> None:
         """Count one step as handed over."""
         self._resuming = False
+        self.steps += 1
         self.row = row = self.row + plan.batch
         if row >= plan.end_row:
             if plan.reading.repeat:

@@ -1,10 +1,12 @@
 """Where a Loader gets its steps, and the feed that computes them in the trainer's own process."""
 
-from collections.abc import Iterator
+import time
 from typing import Any, Protocol
 
+from feedline.client.scheduler import MAX_RUN_STEPS, RUN_SECONDS
 from feedline.pipeline.builder import Pipeline
-from feedline.pipeline.executor import Block, Executor
+from feedline.pipeline.costs import CostModel
+from feedline.pipeline.executor import Block, Counter, Executor, Run
 from feedline.pipeline.nest import detach
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.wire.layout import Chunk
@@ -22,28 +24,43 @@ class Feed(Protocol):
 
 
 class InProcessFeed:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._blocks: Iterator[Block] = iter(())
+    def __init__(self, pipeline: Pipeline, model: CostModel | None = None) -> None:
+        self._executor = Executor(pipeline, model)
+        self._step_ids = Counter(1)
+        self._run: Run | None = None
+        self._run_seconds = 0.0
         self._expected: Position | None = None
 
     def outline(self) -> Outline:
-        return self._pipeline.outline()
+        return self._executor.pipeline.outline()
 
     def read(self, plan: Plan, position: Position) -> Chunk:
-        # Forgotten until this call succeeds, since an exception ends the generator.
-        expected, self._expected = self._expected, None
-        block = next(self._blocks, None) if position == expected else None
-        if block is None:
-            self._blocks = Executor(self._pipeline, plan).run(position, plan.steps_from(position.row))
-            block = next(self._blocks)
-        chunk = Chunk()
-        chunk.append(detach(block.data), block.valid, block.stacked)
-        self._expected = plan.after(position, block.steps)
+        run = self._run
+        if run is None or position != self._expected or run.done == run.steps:
+            steps = min(self._next_run_length(), plan.steps_from(position.row))
+            run = self._executor.run(plan, position, steps, self._step_ids.take())
+            self._run_seconds = 0.0
+        # Forgotten until this call succeeds, so that a call after an error starts afresh.
+        self._run, began = None, time.monotonic()
+        chunk = run.advance(_to_chunk)
+        self._run_seconds += time.monotonic() - began
+        self._run, self._expected = run, plan.after(position, len(chunk.data))
         return chunk
 
     def stats(self) -> dict[str, Any]:
-        return {}
+        return {"stages": self._executor.model.totals().table()}
 
     def close(self) -> None:
-        self._blocks = iter(())
+        self._run = None
+
+    def _next_run_length(self) -> int:
+        """About as long as a worker's runs, so that the cost model samples alike."""
+        if self._run is None:
+            return 1
+        return max(1, min(MAX_RUN_STEPS, int(RUN_SECONDS * self._run.done / max(self._run_seconds, 1e-9))))
+
+
+def _to_chunk(block: Block) -> Chunk:
+    chunk = Chunk()
+    chunk.append(detach(block.data), block.valid, block.stacked)
+    return chunk

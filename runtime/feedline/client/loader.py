@@ -102,8 +102,8 @@ class Loader:
         self._loop: object = None  # the token of the one loop that may go on
         # Steps in hand: the cursor stands at `_chunk.data[_taken]`.
         self._chunk, self._taken = Chunk(), 0
-        self._fetched = 0
         self._wait_seconds = 0.0
+        self._first_fetch: float | None = None
 
     # --- Reading
 
@@ -178,10 +178,13 @@ class Loader:
     # --- Life cycle
 
     def stats(self) -> dict[str, Any]:
-        """The steps handed over, the time spent waiting for them, and a remote loader's connections."""
+        """The steps handed over and the time spent waiting for them, with connections or stages' costs."""
+        elapsed = time.monotonic() - self._first_fetch if self._first_fetch else 0.0
         return {
             "epoch": self.epoch,
-            "steps": self._fetched - (len(self._chunk.data) - self._taken),
+            "steps": self._cursor.steps,
+            "steps_per_second": self._cursor.steps / elapsed if elapsed else 0.0,
+            "waiting": self._wait_seconds / elapsed if elapsed else 0.0,
             "wait_seconds": self._wait_seconds,
             **(self._feed.stats() if self._feed else {}),
         }
@@ -212,7 +215,9 @@ class Loader:
             if self._feed is None:
                 origin = self._origin
                 self._feed = (
-                    InProcessFeed(origin) if isinstance(origin, Pipeline) else RemoteFeed(origin, place)
+                    InProcessFeed(origin)
+                    if isinstance(origin, Pipeline)
+                    else RemoteFeed(origin, place, self._cursor)
                 )
                 weakref.finalize(self, self._feed.close)
             plan = self._plan = Plan(self._feed.outline(), Reading(self._seed, *place, self._repeat))
@@ -233,7 +238,6 @@ class Loader:
 
     def _moved(self) -> None:
         self._loop = None
-        self._fetched -= len(self._chunk.data) - self._taken
         self._chunk, self._taken = Chunk(), 0
 
     def _begin_loop(self, plan: Plan, token: object) -> int:
@@ -250,11 +254,11 @@ class Loader:
         # Let go of the old steps first, so that their memory can take the ones that we ask for next.
         self._chunk, self._taken = Chunk(), 0
         began = time.monotonic()
+        self._first_fetch = self._first_fetch or began
         try:
             self._chunk = self._feed.read(plan, self._cursor.position)
         finally:
             self._wait_seconds += time.monotonic() - began
-        self._fetched += len(self._chunk.data)
 
 
 class _Loop(Iterator[Any]):

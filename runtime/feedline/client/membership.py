@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from feedline.errors import FeedlineError
+from feedline.profiler.profiler_pb2 import XSpace
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
 from feedline.wire.retry import Backoff
@@ -21,6 +22,7 @@ class MembershipListener(Protocol):
     """Called on the membership's thread."""
 
     def report(self) -> control.Reader: ...
+    def trace(self, start_ns: int, end_ns: int) -> XSpace: ...
     def on_listing(self, listing: control.Listing, settled: bool) -> None: ...
     def on_dispatcher_error(self, error: FeedlineError) -> None: ...
     def on_stop(self) -> None: ...
@@ -32,37 +34,59 @@ class Membership(threading.Thread):
         self._client = DispatcherClient(dispatcher)
         self._listener = listener
         self._stopping = threading.Event()
+        self._listing = control.Listing()
+        self._registered = False
 
     def stop(self) -> None:
         self._stopping.set()
 
     def run(self) -> None:
-        listing, backoff, registered = control.Listing(), Backoff(cap=HEARTBEAT_SECONDS), False
+        backoff = Backoff(cap=HEARTBEAT_SECONDS)
         while not self._stopping.is_set():
-            request = control.ReaderHeartbeatRequest(
-                reader=self._listener.report(), listing_version=listing.version
-            )
-            try:
-                response = self._client.reader_heartbeat(request, _CALL_SECONDS)
-            except FeedlineError as error:
-                if registered:
-                    log.info("%s; Feedline goes on with the workers that it knows", error)
-                registered = False
-                self._listener.on_dispatcher_error(error)
-            else:
-                registered = True
-                listing = response.listing if response.HasField("listing") else listing
-                self._listener.on_listing(listing, response.settled)
+            response = self._beat()
             # With nobody to read from, ask again sooner.
-            if registered and listing.workers:
+            if response and self._listing.workers:
                 backoff.reset()
-                self._stopping.wait(HEARTBEAT_SECONDS)
+                pause = HEARTBEAT_SECONDS
             else:
-                self._stopping.wait(backoff.next_delay())
+                pause = backoff.next_delay()
+            if response and response.HasField("capture"):
+                pause = min(pause, self._contribute(response.capture))
+            self._stopping.wait(pause)
 
         self._listener.on_stop()
-        if registered:
+        if self._registered:
             farewell = control.ReaderHeartbeatRequest(reader=self._listener.report(), leaving=True)
             with suppress(FeedlineError):
                 self._client.reader_heartbeat(farewell, _FAREWELL_SECONDS)
         self._client.close()
+
+    def _beat(self) -> control.ReaderHeartbeatResponse | None:
+        request = control.ReaderHeartbeatRequest(
+            reader=self._listener.report(), listing_version=self._listing.version
+        )
+        try:
+            response = self._client.reader_heartbeat(request, _CALL_SECONDS)
+        except FeedlineError as error:
+            if self._registered:
+                log.info("%s; Feedline goes on with the workers that it knows", error)
+            self._registered = False
+            self._listener.on_dispatcher_error(error)
+            return None
+        self._registered = True
+        if response.HasField("listing"):
+            self._listing = response.listing
+        self._listener.on_listing(self._listing, response.settled)
+        return response
+
+    def _contribute(self, capture: control.CaptureNotice) -> float:
+        """Send our waits if the capture is over. Returns how soon to look again."""
+        if capture.seconds_left > 0:
+            return capture.seconds_left
+        # The dispatcher names a reader whose part is missing.
+        with suppress(FeedlineError):
+            start_ns = capture.start_unix_ns - self._client.clock_offset_ns(_CALL_SECONDS)
+            trace = self._listener.trace(start_ns, start_ns + capture.duration_ns)
+            request = control.ReportTraceRequest(ticket=capture.ticket, xspace=trace.SerializeToString())
+            self._client.report_trace(request, _CALL_SECONDS)
+        return HEARTBEAT_SECONDS

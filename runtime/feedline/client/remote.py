@@ -12,11 +12,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from feedline.client.cursor import Cursor
 from feedline.client.link import Caller, Endpoint, Link
 from feedline.client.membership import Membership
 from feedline.client.ranks import Place
 from feedline.client.scheduler import Scheduler
 from feedline.client.subset import choose_endpoints
+from feedline.client.waits import Waits, waits_trace
 from feedline.devices.names import host_device
 from feedline.errors import (
     ConfigError,
@@ -28,6 +30,7 @@ from feedline.errors import (
 )
 from feedline.pipeline.fingerprint import differences
 from feedline.pipeline.plan import Outline, Plan, Position
+from feedline.profiler.profiler_pb2 import XSpace
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 from feedline.wire.address import Address
@@ -59,7 +62,9 @@ class RemoteOptions:
 
 
 class RemoteFeed:
-    def __init__(self, options: RemoteOptions, place: Place) -> None:
+    def __init__(self, options: RemoteOptions, place: Place, cursor: Cursor) -> None:
+        """The `cursor` is only read, for the dispatcher's status."""
+        self._cursor = cursor
         self._options = options
         self._caller = Caller(
             options.pipeline, options.params, host_device("worker", place.rank), options.shared_memory
@@ -86,7 +91,7 @@ class RemoteFeed:
         self._expected: Position | None = None
         self._fatal: FeedlineError | None = None
         self._obstacle = f"the dispatcher at {options.service}"
-        self._waiting_since: float | None = None
+        self._waits = Waits(self._caller.device)
         self._membership.start()
 
     # --- The trainer's thread
@@ -102,12 +107,10 @@ class RemoteFeed:
             if position != expected:
                 self._plan = plan
                 self._scheduler.restart(plan, position)
-            self._report.epoch, self._report.row = position
             answer = self._wait(self._scheduler.take)
             if isinstance(answer, FeedlineError):
                 raise answer
             self._expected = plan.after(position, len(answer.data))
-            self._report.totals.steps += len(answer.data)
             self._report.totals.bytes += answer.nbytes
             self._dispatch()
             return answer
@@ -146,7 +149,7 @@ class RemoteFeed:
                 raise
 
     def _wait(self, ready: Callable[[], T | None]) -> T:
-        began = self._waiting_since = time.monotonic()
+        began, result = time.monotonic(), None
         deadline = began + (self._options.timeout or math.inf)
         next_notice = began + _FIRST_NOTICE_SECONDS
         try:
@@ -155,6 +158,7 @@ class RemoteFeed:
                     raise self._fatal.with_traceback(None)
                 if (result := ready()) is not None:
                     return result
+                self._waits.begin()
                 now = time.monotonic()
                 if now >= deadline:
                     raise ServiceTimeoutError(
@@ -167,13 +171,14 @@ class RemoteFeed:
                 self._dispatch()
                 self._changed.wait(min(_TICK_SECONDS, deadline - now))
         finally:
-            self._waiting_since = None
-            self._report.totals.wait_seconds += time.monotonic() - began
+            self._waits.end(
+                self._plan, self._cursor.position, result.step_id if isinstance(result, Chunk) else 0
+            )
 
     def _awaited(self) -> str:
         if not (self._open and self._plan):
             return self._obstacle
-        position = Position(self._report.epoch, self._report.row)
+        position = self._cursor.position
         return (
             f"step {self._plan.step_index(position)} of epoch {position.epoch}: the connected "
             f"workers are slow or frozen (see `feedline status {self._options.service}`)"
@@ -199,9 +204,17 @@ class RemoteFeed:
             report = control.Reader()
             report.CopyFrom(self._report)
             report.connections = len(self._open)
-            if self._waiting_since is not None:
-                report.totals.wait_seconds += time.monotonic() - self._waiting_since
+            report.parallelism = self._scheduler.parallelism
+            report.epoch, report.row = self._cursor.position
+            report.totals.steps, report.totals.wait_seconds = self._cursor.steps, self._waits.seconds
             return report
+
+    def trace(self, start_ns: int, end_ns: int) -> XSpace:
+        with self._changed:
+            waits, overflowed = self._waits.spans(start_ns, end_ns)
+        report = self._report
+        title = f"reader {report.job or report.id[:6]} rank {report.rank} of {report.pipeline}"
+        return waits_trace(title, waits, overflowed, start_ns)
 
     def on_listing(self, listing: control.Listing, settled: bool) -> None:
         name, service = self._options.pipeline, self._options.service

@@ -5,14 +5,14 @@ connection to one process of a worker. A *run* is some consecutive steps, asked 
 that peer goes quiet. Since any peer computes the same bytes, asking twice is always safe.
 """
 
-import itertools
+import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from feedline.errors import FeedlineError, ProtocolError, WorkerCrashError
-from feedline.pipeline.executor import BLOCK_BYTES
+from feedline.pipeline.executor import BLOCK_BYTES, Counter
 from feedline.pipeline.plan import Plan, Position
 from feedline.wire.layout import Chunk
 
@@ -83,7 +83,7 @@ class Scheduler(Generic[Key]):
         self._plan: Plan
         self._frontier: Position | None = None  # where the next new run begins
         self._reading_epoch = 0
-        self._step_ids = itertools.count(1)
+        self._step_ids = Counter(1)
         self._step_bytes: float | None = None
         self._usual_gap = 0.0  # between two answers of a busy peer
         self.buffered_bytes = 0
@@ -117,6 +117,11 @@ class Scheduler(Generic[Key]):
             self.buffered_bytes -= answer.nbytes
         self._reading_epoch = run.start.epoch
         return answer
+
+    @property
+    def parallelism(self) -> int:
+        """How many peers can be at work for us at once."""
+        return min(len(self._peers), math.ceil(self._byte_budget / (self._step_bytes or 1)))
 
     # --- Peers
 
@@ -164,6 +169,7 @@ class Scheduler(Generic[Key]):
         # Quick to rise and slow to fall, as the budget depends on it.
         self._step_bytes = max(chunk.nbytes / steps, 0.9 * (self._step_bytes or 1))
 
+        chunk.step_id = step_id
         already_had = run.received - request.next
         request.next += steps
         if run.wanted and request.next > run.received:
@@ -272,7 +278,7 @@ class Scheduler(Generic[Key]):
         steps = 1 if isolate else run.steps - run.received
         start = self._plan.after(run.start, run.received)
         request = Request(
-            next(self._step_ids), start, steps, isolate, peer, run, run.received, run.received + steps
+            self._step_ids.take(), start, steps, isolate, peer, run, run.received, run.received + steps
         )
         self.retried_runs += bool(run.requests or run.losses)
         if not peer.requests:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from feedline.errors import ConfigError
 from feedline.pipeline.arguments import require_choice, whole_number
+from feedline.pipeline.observer import COLLATE
 from feedline.pipeline.order import Order, Sampler
 from feedline.pipeline.plan import Outline, Tail
 from feedline.pipeline.sources import Source, open_source
@@ -88,6 +89,14 @@ class Pipeline:
         return self.record_stages + collate + self.batch_stages
 
     @property
+    def stage_names(self) -> list[str]:
+        """The source, the stages and collate, as errors, costs and traces name them."""
+        names = [self.source.name, *(stage.name for stage in self.record_stages)]
+        if self.batching:
+            names.append(self.batching.collate.name if self.batching.collate else COLLATE)
+        return names + [stage.name for stage in self.batch_stages]
+
+    @property
     def pure(self) -> bool:
         return self.source.pure and all(stage.pure for stage in self.stages)
 
@@ -107,6 +116,8 @@ class Pipeline:
         return f"<Pipeline of {self.order.rows} rows: {' -> '.join(names)}>"
 
     def _then(self, stage: Stage) -> "Pipeline":
+        if namesakes := sum(name.partition("#")[0] == stage.name for name in self.stage_names):
+            stage = replace(stage, suffix=f"#{namesakes + 1}")
         if self.batching:
             return replace(self, batch_stages=(*self.batch_stages, stage))
         return replace(self, record_stages=(*self.record_stages, stage))

@@ -14,8 +14,8 @@ from typing import Any
 from feedline.errors import ConfigError, PipelineError
 from feedline.pipeline.arguments import split_entrypoint
 from feedline.pipeline.builder import Pipeline
-from feedline.pipeline.executor import USER_FAILURES
 from feedline.pipeline.seeding import borrowed_generators, seed_generators
+from feedline.pipeline.step import USER_FAILURES
 
 
 def load_pipeline(

@@ -19,6 +19,8 @@ class Stage:
     pure: bool
     # Counts random_map stages only, so that adding a plain map leaves the augmentations as they were.
     random_index: int | None = None
+    # Tells apart stages that would have one name, as two lambdas do.
+    suffix: str = ""
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -34,7 +36,7 @@ class Stage:
 
     @functools.cached_property
     def name(self) -> str:
-        return f"{self.kind}({self.target.__name__})"
+        return f"{self.kind}({self.target.__name__}){self.suffix}"
 
     def apply(self, value: Any, row_key: tuple[int, ...]) -> Any:
         if self.random_index is None:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 
 from feedline.errors import FeedlineError
 from feedline.wire import control_pb2 as control
@@ -17,21 +18,17 @@ _CALL_SECONDS = 2.0
 class Announcer(threading.Thread):
     """On its own thread, so that an unreachable dispatcher never delays a reader's connection."""
 
-    def __init__(self, dispatcher: Address) -> None:
+    def __init__(self, dispatcher: Address, describe: Callable[[], control.Worker]) -> None:
         super().__init__(name="feedline-announcer", daemon=True)
         self._client = DispatcherClient(dispatcher)
-        self._worker = control.Worker()
+        self._describe = describe
         self._leaving = False
         self._hurry = threading.Event()
         self.accepted = False
 
-    def announce(self, worker: control.Worker) -> None:
-        """Say this from now on. The first call starts the heartbeats."""
-        previous, self._worker = self._worker, worker
-        if self.ident is None:
-            self.start()
-        elif worker.draining != previous.draining:
-            self._hurry.set()
+    def hurry(self) -> None:
+        """Send the next heartbeat now."""
+        self._hurry.set()
 
     def leave(self) -> None:
         self._leaving = True
@@ -44,7 +41,7 @@ class Announcer(threading.Thread):
         while not leaving:
             self._hurry.clear()
             leaving = self._leaving
-            request = control.WorkerHeartbeatRequest(worker=self._worker, leaving=leaving)
+            request = control.WorkerHeartbeatRequest(worker=self._describe(), leaving=leaving)
             try:
                 self._client.worker_heartbeat(request, _CALL_SECONDS)
             except FeedlineError as error:

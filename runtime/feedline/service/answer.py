@@ -4,11 +4,13 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from feedline import spans
 from feedline.errors import FeedlineError, ProtocolError
 from feedline.pipeline.arguments import MAX_COUNT
-from feedline.pipeline.builder import Pipeline
-from feedline.pipeline.executor import BLOCK_BYTES, Executor, stage_failure
-from feedline.pipeline.plan import Plan, Position, Reading
+from feedline.pipeline.executor import BLOCK_BYTES, Block, Executor
+from feedline.pipeline.observer import COPY
+from feedline.pipeline.plan import Outline, Plan, Position, Reading
+from feedline.pipeline.step import stage_failure
 from feedline.wire import data_pb2 as data
 from feedline.wire.buffers import BufferPool
 from feedline.wire.frames import FROM_WORKER
@@ -22,6 +24,7 @@ MAX_STEPS_PER_REQUEST = 1 << 15
 
 # Cheap steps share a frame, but none waits longer than this for company.
 _FRAME_SECONDS = 0.05
+_MOST_ANNOTATED_ARRAYS = 8
 
 
 @dataclass(frozen=True)
@@ -35,92 +38,119 @@ class Outgoing:
 
 class Answer:
     def __init__(
-        self, request: data.Request, pipeline: Pipeline, buffers: BufferPool, slots: SlotWriter | None
+        self, request: data.Request, executor: Executor, buffers: BufferPool, slots: SlotWriter | None
     ) -> None:
-        self._request = request
         self._key = RendezvousKey.parse(request.key)
         self._start = Position(self._key.frame, self._key.iteration)
-        self._pipeline = pipeline
+        self._plan = _checked_plan(executor.pipeline.outline(), request, self._start)
+        self._run = executor.run(
+            self._plan, self._start, request.steps, self._key.step_id, self._key.dst_device
+        )
+        self._byte_limit = request.byte_limit
+        self._stable = executor.pipeline.pure
         self._buffers = buffers
         self._slots = slots
         self._sent_steps = self._sent_bytes = 0
+        self._sealed: list[Outgoing] = []
         self._packer: Packer | None = None
         self._slot: Slot | None = None
 
     def turns(self) -> Iterator[list[Outgoing]]:
         """The frames to send. Between two items, other readers' code may run."""
-        plan = self._plan()
-        frames: list[Outgoing] = []
-        try:
-            due = time.monotonic() + _FRAME_SECONDS
-            for block in Executor(self._pipeline, plan).run(self._start, self._request.steps):
-                flat = FlatBlock(block)
-                if self._packer and not self._packer.fits(flat):
-                    frames.append(self._seal(plan, more_in_hand=True))
-                packer = self._packer or self._begin_frame(flat)
-                packer.add(flat)
-                complete = self._sent_steps + packer.steps == self._request.steps
-                if frames or complete or not packer.fits(flat) or time.monotonic() >= due:
-                    frames.append(self._seal(plan))
-                    if frames[-1].header.steps.last:
-                        break
-                    yield frames
-                    frames, due = [], time.monotonic() + _FRAME_SECONDS
-        except Exception as error:
-            frames += self._fail(plan, error)
-        yield frames
+        last = False
+        while not last:
+            try:
+                last = self._fill_frame()
+            except Exception as error:
+                self._fail(error)
+                last = True
+            sealed, self._sealed = self._sealed, []
+            yield sealed
 
-    def _plan(self) -> Plan:
-        request, start = self._request, self._start
-        if request.rank >= request.world_size:
-            raise ProtocolError(f"there is no rank {request.rank} of {request.world_size}")
-        plan = Plan(
-            self._pipeline.outline(), Reading(request.seed, request.rank, request.world_size, request.repeat)
-        )
-        plan.require_even_tail(start.row)
-        available = min(plan.steps_from(start.row), MAX_STEPS_PER_REQUEST)
-        if start.epoch > MAX_COUNT or start.row >= plan.rows or not 0 < request.steps <= available:
-            raise ProtocolError(f"there are no {request.steps} steps from {start}")
-        return plan
+    def _fill_frame(self) -> bool:
+        run, due = self._run, time.monotonic() + _FRAME_SECONDS
+        while run.advance(self._pack) and run.done < run.steps and time.monotonic() < due:
+            pass
+        return self._seal()
+
+    def _pack(self, block: Block) -> bool:
+        """Returns whether the frame has room for another like it."""
+        flat = FlatBlock(block)
+        if self._packer and not self._packer.fits(flat):
+            self._seal(more_in_hand=True)
+        # A frame's first block stands for the rest, which may be thousands.
+        recorder = None if self._packer else spans.recorder
+        packer = self._packer or self._begin_frame(flat)
+        if recorder:
+            self._annotate(recorder, flat)
+        packer.add(flat)
+        return packer.fits(flat) and not self._sealed
+
+    def _annotate(self, recorder: spans.Recorder, block: FlatBlock) -> None:
+        """What goes into the frame's memory, as instants."""
+        now, region = time.monotonic_ns(), "shared memory" if self._slot else "send buffer"
+        common: spans.Details = {
+            "step_id": self._key.step_id,
+            "reader": self._key.dst_device,
+            "region": region,
+        }
+        for index, (_, leaf) in enumerate(block.leaves[:_MOST_ANNOTATED_ARRAYS]):
+            dtype, shape = str(leaf.dtype), str(list(leaf.shape))
+            details = {**common, "dtype": dtype, "shape": shape, "bytes": leaf.nbytes}
+            recorder.add(
+                spans.Span("memory", dtype + shape, now + 1000 * index, now + 1000 * (index + 1), details)
+            )
 
     def _begin_frame(self, first: FlatBlock) -> Packer:
         if first.size > FROM_WORKER.payload:
             raise ValueError(f"a step of {first.size} bytes is past the limit of {FROM_WORKER.payload}")
-        alone = self._sent_steps + first.steps == self._request.steps
+        alone = self._sent_steps + first.steps == self._run.steps
         capacity = first.size if alone else max(first.size, BLOCK_BYTES)
         self._slot = self._slots.acquire(capacity) if self._slots and capacity else None
         if self._slot:
             self._packer = Packer(self._slot.memory[:capacity], borrow=False)
         else:
-            self._packer = Packer(self._buffers.acquire(capacity), borrow=self._pipeline.pure)
+            self._packer = Packer(self._buffers.acquire(capacity), borrow=self._stable)
         return self._packer
 
-    def _seal(self, plan: Plan, more_in_hand: bool = False) -> Outgoing:
+    def _seal(self, more_in_hand: bool = False) -> bool:
+        """Returns whether the run ends with this frame."""
         packer, slot = self._packer, self._slot
         assert packer is not None
+        message = data.Steps(key=self._next_key(), layout=packer.layout())
         self._packer = None
-        message = data.Steps(key=self._next_key(plan), layout=packer.layout())
         nbytes = packer.size + len(message.layout)
         self._sent_steps += packer.steps
         self._sent_bytes += nbytes
-        enough = not more_in_hand and self._sent_bytes >= self._request.byte_limit > 0
-        message.last = enough or self._sent_steps == self._request.steps
-        if slot is None:
-            return Outgoing(data.WorkerFrame(steps=message), packer.parts(), None, packer.steps, nbytes)
-        message.slot.id, message.slot.size = slot.id, packer.size
-        return Outgoing(data.WorkerFrame(steps=message), (), slot.fd, packer.steps, nbytes)
+        enough = not more_in_hand and self._sent_bytes >= self._byte_limit > 0
+        message.last = enough or self._sent_steps == self._run.steps
+        if slot:
+            message.slot.id, message.slot.size = slot.id, packer.size
+        payload, fd = ([], slot.fd) if slot else (packer.parts(), None)
+        self._sealed.append(Outgoing(data.WorkerFrame(steps=message), payload, fd, packer.steps, nbytes))
+        return message.last
 
-    def _fail(self, plan: Plan, error: Exception) -> list[Outgoing]:
+    def _fail(self, error: Exception) -> None:
         """The steps before the failure go first, so that the error arrives at its own step."""
-        frames = []
         if self._packer and self._packer.steps:
-            frames.append(self._seal(plan, more_in_hand=True))
+            self._seal(more_in_hand=True)
         elif self._packer and self._slot and self._slots:
             self._slots.discard(self._slot)
-        known = error if isinstance(error, FeedlineError) else stage_failure(error, "send")
-        failure = data.Failure(key=self._next_key(plan), error=encode_error(known))
-        return [*frames, Outgoing(data.WorkerFrame(failure=failure))]
+        known = error if isinstance(error, FeedlineError) else stage_failure(error, COPY)
+        failure = data.Failure(key=self._next_key(), error=encode_error(known))
+        self._sealed.append(Outgoing(data.WorkerFrame(failure=failure)))
 
-    def _next_key(self, plan: Plan) -> str:
-        epoch, row = plan.after(self._start, self._sent_steps)
+    def _next_key(self) -> str:
+        epoch, row = self._plan.after(self._start, self._sent_steps)
         return str(self._key._replace(frame=epoch, iteration=row))
+
+
+def _checked_plan(outline: Outline, request: data.Request, start: Position) -> Plan:
+    if request.rank >= request.world_size:
+        raise ProtocolError(f"there is no rank {request.rank} of {request.world_size}")
+    plan = Plan(outline, Reading(request.seed, request.rank, request.world_size, request.repeat))
+    plan.require_even_tail(start.row)
+    available = min(plan.steps_from(start.row), MAX_STEPS_PER_REQUEST)
+    if start.epoch > MAX_COUNT or start.row >= plan.rows or not 0 < request.steps <= available:
+        raise ProtocolError(f"there are no {request.steps} steps from {start}")
+    return plan

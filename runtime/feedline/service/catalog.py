@@ -1,30 +1,41 @@
 """The pipelines that a worker offers: those in its own configuration, and no others."""
 
 import functools
+import logging
 from typing import NamedTuple
 
 from feedline.errors import ConfigError
-from feedline.pipeline.builder import Pipeline
+from feedline.pipeline.costs import CostModel, Sampling
 from feedline.pipeline.entrypoint import Entrypoint
-from feedline.service.specs import PipelineSpecs
+from feedline.pipeline.executor import Executor
+from feedline.profiler.debugger import Publisher
+from feedline.profiler.tensors import StepRecording
+from feedline.wire import data_pb2 as data
 from feedline.wire.messages import json_object
+
+log = logging.getLogger(__name__)
 
 CACHED_PIPELINES = 8
 
 
 class Offer(NamedTuple):
-    pipeline: Pipeline
+    executor: Executor
     code_version: str
 
 
 class Catalog:
     """Builds what it can at once, so that a broken pipeline stops the worker before a reader needs it."""
 
-    def __init__(self, specs: PipelineSpecs) -> None:
+    def __init__(self, config: data.ProcessConfig, device: str) -> None:
+        self._config = config
+        self._device = device
         self._entrypoints = {
             name: Entrypoint(spec.entrypoint, json_object(spec.args, "args"))
-            for name, spec in sorted(specs.items())
+            for name, spec in sorted(config.pipelines.items())
         }
+        sampling = Sampling(config.measure_every, config.measure_after)
+        self.models = {name: CostModel(sampling) for name in self._entrypoints}
+        """One for each name, whatever the params."""
         self._defaults = {
             name: self._build(name, "{}")
             for name, entry in self._entrypoints.items()
@@ -42,6 +53,11 @@ class Catalog:
         return self._build_cached(name, params)
 
     def _build(self, name: str, params: str) -> Offer:
-        entrypoint = self._entrypoints[name]
+        entrypoint, config = self._entrypoints[name], self._config
         pipeline = entrypoint.build(json_object(params, "params"))
-        return Offer(pipeline, entrypoint.code_version(pipeline))
+        debugger = None
+        if config.debug_urls:
+            debugger = Publisher(name, self._device, config.debug_urls, config.debug_watch)
+            if not StepRecording(pipeline.stage_names, config.debug_watch).watched:
+                log.warning("--debug-watch matches no stage of %s: %s", name, ", ".join(pipeline.stage_names))
+        return Offer(Executor(pipeline, self.models[name], debugger), entrypoint.code_version(pipeline))

@@ -4,30 +4,43 @@ import ipaddress
 import json
 import threading
 import time
+from typing import Any
 from urllib.parse import unquote
 
 import grpc
 
+from feedline.profiler.service import Profiler
+from feedline.service.gather import Gatherer
 from feedline.service.http import Reply
+from feedline.service.metrics import dispatcher_metrics, metrics_page
 from feedline.service.registry import Registry
 from feedline.service.server import Ports, Server
 from feedline.service.status import status_document
 from feedline.wire import control_pb2 as control
-from feedline.wire.address import Address
+from feedline.wire.address import LOOPBACK, Address, is_wildcard
 from feedline.wire.rpc import DISPATCHER
+
+# Time to reach the workers, so that all record from the start.
+_CAPTURE_LEAD_SECONDS = 0.3
 
 
 class Dispatcher:
-    def __init__(self, ports: Ports) -> None:
+    def __init__(self, ports: Ports, profiler: bool = True) -> None:
         self._lock = threading.Lock()
         self._registry = Registry(time.monotonic())
-        self._server = Server(ports)
+        self._gatherer = Gatherer(self._status, LOOPBACK if is_wildcard(ports.host) else ports.host)
+        self._server = Server(
+            ports,
+            Profiler(self._gatherer.trace if profiler else None, _CAPTURE_LEAD_SECONDS),
+            metrics_page("dispatcher", lambda: dispatcher_metrics(self._document())),
+        )
         self._server.add_service(
             DISPATCHER,
             {
                 "WorkerHeartbeat": self._worker_heartbeat,
                 "ReaderHeartbeat": self._reader_heartbeat,
                 "GetStatus": lambda request, context: self._status(),
+                "ReportTrace": self._report_trace,
             },
         )
         self._server.add_page("/status", self._status_page)
@@ -55,14 +68,26 @@ class Dispatcher:
         self, request: control.ReaderHeartbeatRequest, context: grpc.ServicerContext
     ) -> control.ReaderHeartbeatResponse:
         with self._lock:
-            return self._registry.reader_heartbeat(request, time.monotonic())
+            response = self._registry.reader_heartbeat(request, time.monotonic())
+        if notice := self._gatherer.notice(request.reader.id):
+            response.capture.CopyFrom(notice)
+        return response
+
+    def _report_trace(
+        self, request: control.ReportTraceRequest, context: grpc.ServicerContext
+    ) -> control.ReportTraceResponse:
+        self._gatherer.accept(request)
+        return control.ReportTraceResponse()
 
     def _status(self) -> control.ServiceStatus:
         with self._lock:
             return self._registry.status(time.monotonic())
 
+    def _document(self) -> dict[str, Any]:
+        return status_document(self._status(), self.address.host)
+
     def _status_page(self) -> Reply:
-        return Reply(200, json.dumps(status_document(self._status(), self.address.host)), "application/json")
+        return Reply(200, json.dumps(self._document()), "application/json")
 
 
 def _reachable_host(peer: str) -> str:

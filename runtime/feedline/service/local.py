@@ -11,8 +11,9 @@ from typing import Any, Self
 
 from feedline.errors import ConfigError, FeedlineError
 from feedline.pipeline.arguments import whole_number
+from feedline.service.environment import IN_WORKER_VARIABLE
 from feedline.service.owner import OwnedServer
-from feedline.service.specs import IN_WORKER_VARIABLE, pipeline_specs
+from feedline.service.specs import pipeline_specs
 
 MAX_WORKERS = 1024
 

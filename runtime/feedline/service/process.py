@@ -11,17 +11,21 @@ import threading
 import time
 from contextlib import suppress
 
+from feedline import spans
 from feedline.devices.names import host_device
 from feedline.errors import FeedlineError
+from feedline.pipeline.executor import Counter
 from feedline.service.catalog import Catalog
 from feedline.service.lifetime import die_with_parent_thread, exit_with_parent
 from feedline.service.logs import configure_logging
 from feedline.service.session import ProcessContext, Session
+from feedline.service.supervisor import FOR_TRACE
+from feedline.service.tracing import ACTIVITY_ROW, BUSY, IDLE, Activity, trace_process
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 from feedline.wire import frames
 from feedline.wire.channel import Channel
-from feedline.wire.messages import encode_error
+from feedline.wire.messages import encode_costs, encode_error
 
 log = logging.getLogger("feedline.service.process")
 
@@ -31,14 +35,15 @@ _REPORT_SECONDS = 0.25
 
 
 class Process:
-    def __init__(self, supervisor: Channel, context: ProcessContext, abandon_seconds: float) -> None:
+    def __init__(self, supervisor: Channel, context: ProcessContext, config: data.ProcessConfig) -> None:
         self._supervisor = supervisor
         self._context = context
         self._lock = threading.Lock()
         self._sessions: list[Session] = []
         self._draining = False
-        self._abandon_seconds = abandon_seconds
-        self._busy_since: float | None = None
+        self._config = config
+        self._activity = Activity(IDLE, time.monotonic_ns())
+        self._connections = Counter(1)
         self._serving: Session | None = None
 
     def serve(self) -> None:
@@ -48,6 +53,8 @@ class Process:
         for task in (self._adopt_connections, self._report):
             threading.Thread(target=task, name=f"feedline{task.__name__}", daemon=True).start()
         while True:
+            if self._activity.name == BUSY and self._context.runnable.empty():
+                self._switch(IDLE)
             if session := self._context.runnable.get():
                 self._take_turn(session)
             if session is None or self._draining:
@@ -61,13 +68,19 @@ class Process:
             del session  # a closed one would keep its slots while we wait
 
     def _take_turn(self, session: Session) -> None:
-        began = self._busy_since = time.monotonic()
+        self._switch(BUSY)
         self._serving = session
         session.take_turn()
         self._serving = None
+
+    def _switch(self, name: str) -> None:
         with self._lock:
-            self._busy_since = None
-            self._context.totals.busy_seconds += time.monotonic() - began
+            ended, self._activity = self._activity, Activity(name, time.monotonic_ns())
+            now = self._activity.since_ns
+            if ended.name == BUSY:
+                self._context.totals.busy_seconds += (now - ended.since_ns) / 1e9
+        if recorder := spans.recorder:
+            recorder.add(spans.Span(ACTIVITY_ROW, ended.name, ended.since_ns, now, {}))
 
     def _disown_sockets(self) -> None:
         for session in self._sessions:
@@ -78,9 +91,10 @@ class Process:
         """A step cannot be interrupted, so one that hangs would keep this process from every other reader."""
         session = self._serving
         left = session.closed_at if session and session.computing else None
-        if left is not None and time.monotonic() - left > self._abandon_seconds:
+        if left is not None and time.monotonic() - left > self._config.abandon_seconds:
             log.error(
-                "a step is still running %g s after its reader left; this is where:", self._abandon_seconds
+                "a step is still running %g s after its reader left; this is where:",
+                self._config.abandon_seconds,
             )
             faulthandler.dump_traceback()
             os._exit(1)
@@ -96,15 +110,20 @@ class Process:
                 if not byte:
                     return
                 for fd in fds:
-                    self._adopt(socket.socket(fileno=fd))
+                    sock = socket.socket(fileno=fd)
+                    sock.set_inheritable(False)
+                    (self._trace if byte == FOR_TRACE else self._adopt)(sock)
+
+    def _trace(self, sock: socket.socket) -> None:
+        arguments = (sock, self._config.worker_id, self._config.index, lambda: self._activity)
+        threading.Thread(target=trace_process, args=arguments, name="feedline-trace", daemon=True).start()
 
     def _adopt(self, sock: socket.socket) -> None:
-        sock.set_inheritable(False)
         with self._lock:
             if len(self._sessions) >= MAX_SESSIONS:
                 log.warning("turned a reader away: this process has %d already", MAX_SESSIONS)
             elif not self._draining:
-                self._sessions.append(Session(sock, self._context))
+                self._sessions.append(Session(sock, self._context, self._connections.take()))
                 self._sessions[-1].start()
                 return
         sock.close()
@@ -115,8 +134,10 @@ class Process:
                 totals = control.Totals()
                 with self._lock:
                     totals.CopyFrom(self._context.totals)
-                    if self._busy_since is not None:
-                        totals.busy_seconds += time.monotonic() - self._busy_since
+                    if self._activity.name == BUSY:
+                        totals.busy_seconds += (time.monotonic_ns() - self._activity.since_ns) / 1e9
+                for name, model in self._context.catalog.models.items():
+                    totals.costs[name].CopyFrom(encode_costs(model.totals()))
                 self._supervisor.send(data.ProcessReport(totals=totals))
                 self._exit_if_stuck()
                 time.sleep(_REPORT_SECONDS)
@@ -137,14 +158,14 @@ def main(supervisor_fd: int) -> int:
     exit_with_parent(config.supervisor_pid)
     configure_logging(config.log_level, f"worker process {config.index}")
     sys.path[:0] = config.path
+    device = host_device(f"feedline-{config.worker_id}", config.index)
     try:
-        catalog = Catalog(config.pipelines)
+        catalog = Catalog(config, device)
     except FeedlineError as error:
         supervisor.send(data.ProcessReport(error=encode_error(error)))
         return 1
-    device = host_device(f"feedline-{config.worker_id}", config.index)
     context = ProcessContext(config.worker_id, device, secrets.randbits(64), catalog)
-    Process(supervisor, context, config.abandon_seconds).serve()
+    Process(supervisor, context, config).serve()
     return 0
 
 

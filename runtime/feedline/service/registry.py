@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from feedline.version import __version__
 from feedline.wire import control_pb2 as control
+from feedline.wire.messages import decode_costs, encode_costs
 from feedline.wire.rpc import HEARTBEAT_SECONDS
 
 log = logging.getLogger(__name__)
@@ -15,6 +16,8 @@ EXPIRY_SECONDS = 5 * HEARTBEAT_SECONDS
 SETTLE_SECONDS = 3 * HEARTBEAT_SECONDS
 
 _RATE_SAMPLES = 5
+# Longer, since only some runs are measured.
+_COST_SAMPLES = 30
 
 Member = TypeVar("Member", control.Worker, control.Reader)
 
@@ -23,14 +26,14 @@ class _Entry(Generic[Member]):
     """A member's last few heartbeats."""
 
     def __init__(self) -> None:
-        self.beats: deque[tuple[float, Member]] = deque(maxlen=_RATE_SAMPLES)
+        self.beats: deque[tuple[float, Member]] = deque(maxlen=_COST_SAMPLES)
 
     @property
     def latest(self) -> Member:
         return self.beats[-1][1]
 
     def rates(self) -> control.Rates:
-        (began, first), (ended, last) = self.beats[0], self.beats[-1]
+        (began, first), (ended, last) = self.beats[-min(len(self.beats), _RATE_SAMPLES)], self.beats[-1]
         if ended <= began:
             return control.Rates()
 
@@ -40,6 +43,15 @@ class _Entry(Generic[Member]):
         return control.Rates(
             steps=rate("steps"), bytes=rate("bytes"), busy=rate("busy_seconds"), wait=rate("wait_seconds")
         )
+
+    def recent_costs(self) -> dict[str, control.Costs]:
+        earlier, recent = self.beats[0][1].totals.costs, {}
+        for pipeline, message in self.latest.totals.costs.items():
+            costs = decode_costs(message)
+            if pipeline in earlier and earlier[pipeline].steps < costs.steps:
+                costs.add(decode_costs(earlier[pipeline]), sign=-1)
+            recent[pipeline] = encode_costs(costs)
+        return recent
 
 
 class _Roster(Generic[Member]):
@@ -102,7 +114,7 @@ class Registry:
         self._expire(now)
         status = control.ServiceStatus(version=__version__, uptime_seconds=now - self._started)
         for _, worker in sorted(self._workers.entries.items()):
-            status.workers.add(worker=worker.latest, rates=worker.rates())
+            status.workers.add(worker=worker.latest, rates=worker.rates(), recent_costs=worker.recent_costs())
         readers = self._readers.entries.values()
         for reader in sorted(readers, key=lambda e: (e.latest.job, e.latest.pipeline, e.latest.rank)):
             status.readers.add(reader=reader.latest, rates=reader.rates())

@@ -1,5 +1,6 @@
-"""What dispatcher and worker share: a gRPC port with health and reflection, and an optional HTTP port."""
+"""What dispatcher and worker share: a gRPC port with health and the profiler, and an optional HTTP port."""
 
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,9 +12,12 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from feedline.profiler.service import PROFILER, PROFILER_NAME, Profiler
 from feedline.service.http import HttpServer, Page, Reply
+from feedline.wire import control_pb2 as control
 from feedline.wire import transports
 from feedline.wire.address import LOOPBACK, Address
+from feedline.wire.rpc import CLOCK
 
 _THREADS = 8
 _STOP_SECONDS = 1.0
@@ -33,12 +37,16 @@ class Ports:
 class Server:
     """Binds when it is made, and reports itself not ready until `set_ready`."""
 
-    def __init__(self, ports: Ports) -> None:
+    def __init__(self, ports: Ports, profiler: Profiler, metrics: Page) -> None:
         self._ports = ports
         self._ready = False
         self._health = health.HealthServicer()
         self._service_names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
-        self._pages: dict[str, Page] = {"/healthz": lambda: Reply(200, "ok\n"), "/readyz": self._readiness}
+        self._pages: dict[str, Page] = {
+            "/healthz": lambda: Reply(200, "ok\n"),
+            "/readyz": self._readiness,
+            "/metrics": metrics,
+        }
         self._http: HttpServer | None = None
 
         wanted = Address(ports.host, ports.control)
@@ -49,8 +57,13 @@ class Server:
         self._grpc = grpc.server(ThreadPoolExecutor(_THREADS), options=[("grpc.so_reuseport", 0)])
         self.address = wanted._replace(port=self._grpc.add_insecure_port(str(wanted)))
         self.set_ready(False)
+        self.add_service(CLOCK, {"Now": lambda request, context: control.Time(unix_ns=time.time_ns())})
+        self.add_service(PROFILER, {"Profile": profiler.profile}, alias=PROFILER_NAME)
 
-    def add_service(self, service: ServiceDescriptor, methods: Mapping[str, Method]) -> None:
+    def add_service(
+        self, service: ServiceDescriptor, methods: Mapping[str, Method], alias: str | None = None
+    ) -> None:
+        """`alias` serves it under another project's name as well."""
         handlers = {
             method.name: grpc.unary_unary_rpc_method_handler(
                 methods[method.name],
@@ -60,7 +73,11 @@ class Server:
             for method in service.methods
         }
         self._grpc.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+            [
+                grpc.method_handlers_generic_handler(name, handlers)
+                for name in (service.full_name, alias)
+                if name
+            ]
         )
         self._service_names.append(service.full_name)
 

@@ -14,8 +14,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from feedline import spans
 from feedline.errors import FeedlineError, ProtocolError, UnavailableError
-from feedline.pipeline.builder import Pipeline
+from feedline.pipeline.executor import Executor
 from feedline.service.answer import Answer, Outgoing
 from feedline.service.catalog import Catalog
 from feedline.wire import control_pb2 as control
@@ -51,11 +52,12 @@ class ProcessContext:
 
 
 class Session:
-    def __init__(self, sock: socket.socket, context: ProcessContext) -> None:
+    def __init__(self, sock: socket.socket, context: ProcessContext, number: int) -> None:
+        self._number = number
         self._channel = Channel(sock)
         self._context = context
         self._slots = SlotWriter() if self._channel.is_local else None
-        self._pipeline: Pipeline | None = None
+        self._executor: Executor | None = None
         self._turns: Iterator[list[Outgoing]] | None = None
         self._warned = False
 
@@ -97,7 +99,7 @@ class Session:
 
     def go_away(self) -> None:
         """Tell the reader to ask for no more. It hangs up once it has what it asked for."""
-        if self._pipeline and not self._warned:
+        if self._executor and not self._warned:
             self._warned = True
             self._send(Outgoing(data.WorkerFrame(go_away=data.GoAway())))
 
@@ -105,16 +107,17 @@ class Session:
         if self._turns is None:
             with self._changed:
                 message = self._inbox.popleft()
-            if self._pipeline is None:
+            if self._executor is None:
                 self._welcome(message.hello)
                 return
-            self._turns = self._answer(message.request, self._pipeline)
+            self._turns = self._answer(message.request, self._executor)
         outgoing = next(self._turns)
         for frame in outgoing:
             self._context.totals.steps += frame.steps
             self._context.totals.bytes += frame.nbytes
             self._send(frame)
         final = outgoing[-1].header
+        self._context.totals.failures += final.HasField("failure")
         if final.steps.last or final.HasField("failure"):
             # Runs the generator's own ending.
             next(self._turns, None)
@@ -126,23 +129,23 @@ class Session:
             raise ProtocolError("a connection must open with a greeting that has a protocol version")
         if hello.worker_id != context.worker_id:
             raise UnavailableError(f"this address now belongs to worker {context.worker_id}")
-        self._pipeline, code_version = context.catalog.open(hello.pipeline, hello.params)
+        self._executor, code_version = context.catalog.open(hello.pipeline, hello.params)
         welcome = data.Welcome(
             protocol_version=min(hello.protocol_version, frames.PROTOCOL_VERSION),
             device=context.device,
             incarnation=context.incarnation,
-            outline=encode_outline(self._pipeline.outline()),
+            outline=encode_outline(self._executor.pipeline.outline()),
             code_version=code_version,
         )
         self._send(Outgoing(data.WorkerFrame(welcome=welcome)))
 
-    def _answer(self, request: data.Request, pipeline: Pipeline) -> Iterator[list[Outgoing]]:
+    def _answer(self, request: data.Request, executor: Executor) -> Iterator[list[Outgoing]]:
         if RendezvousKey.parse(request.key).src_incarnation != self._context.incarnation:
             raise ProtocolError(f"the request {request.key} is for another incarnation of this worker")
         if request.isolate:
             self._send(Outgoing(data.WorkerFrame(started=data.Started(key=request.key))))
             self._flush()
-        yield from Answer(request, pipeline, self._context.buffers, self._slots).turns()
+        yield from Answer(request, executor, self._context.buffers, self._slots).turns()
         if request.isolate:
             self._flush()
 
@@ -231,12 +234,29 @@ class Session:
             if self.closed:
                 return False
             frame = self._outbox[0]
+        began = time.monotonic_ns()
         self._channel.send(frame.header, frame.payload, frame.fd)
+        if (recorder := spans.recorder) and frame.steps:
+            recorder.add(self._send_span(frame, began))
         with self._changed:
             _close_fd(self._outbox.popleft())
             self._changed.notify_all()
             self._schedule()
         return True
+
+    def _send_span(self, frame: Outgoing, began_ns: int) -> spans.Span:
+        message = frame.header.steps
+        key = RendezvousKey.parse(message.key)
+        details: spans.Details = {
+            "step_id": key.step_id,
+            "reader": key.dst_device,
+            "key": message.key,
+            "steps": frame.steps,
+            "bytes": frame.nbytes,
+            "transport": "shared memory" if message.HasField("slot") else "socket",
+        }
+        # Sends to different readers overlap, so each connection has a row.
+        return spans.Span(f"send {self._number}", "send", began_ns, time.monotonic_ns(), details)
 
 
 def _close_fd(frame: Outgoing) -> None:

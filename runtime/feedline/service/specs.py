@@ -9,9 +9,6 @@ from feedline.pipeline.arguments import split_entrypoint
 from feedline.wire import data_pb2 as data
 from feedline.wire.messages import json_text
 
-IN_WORKER_VARIABLE = "FEEDLINE_IN_WORKER"
-"""Set in the processes that import the entrypoints."""
-
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 PipelineSpecs = Mapping[str, data.ProcessConfig.Pipeline]

@@ -1,19 +1,39 @@
 """A service's status as plain JSON, for `feedline status --json` and the dispatcher's /status page."""
 
+import dataclasses
 from typing import Any
 
+from feedline.service.verdict import PoolLoad, ReaderLoad, judge
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
+from feedline.wire.messages import sum_costs
 
 
 def status_document(status: control.ServiceStatus, dispatcher_host: str) -> dict[str, Any]:
+    offered = {name for entry in status.workers for name in entry.worker.pipelines}
+    read = {entry.reader.pipeline for entry in status.readers}
     return {
         "version": status.version,
         "uptime_seconds": status.uptime_seconds,
-        "pipelines": sorted({name for entry in status.workers for name in entry.worker.pipelines}),
+        "pipelines": sorted(offered),
+        "diagnosis": {name: _diagnosis(status, name) for name in sorted(offered | read)},
         "workers": [_worker(entry.worker, entry.rates, dispatcher_host) for entry in status.workers],
         "readers": [_reader(entry.reader, entry.rates) for entry in status.readers],
     }
+
+
+def _diagnosis(status: control.ServiceStatus, pipeline: str) -> dict[str, Any]:
+    workers = [e for e in status.workers if pipeline in e.worker.pipelines and not e.worker.draining]
+    readers = [
+        ReaderLoad(e.rates.steps, min(1.0, e.rates.wait), e.reader.parallelism)
+        for e in status.readers
+        if e.reader.pipeline == pipeline
+    ]
+    pool = PoolLoad(
+        len(workers), sum(e.worker.address.processes for e in workers), sum(e.rates.busy for e in workers)
+    )
+    costs = sum_costs(e.recent_costs[pipeline] for e in workers if pipeline in e.recent_costs)
+    return {"verdict": dataclasses.asdict(judge(readers, pool, costs)), "stages": costs.table()}
 
 
 def _worker(worker: control.Worker, rates: control.Rates, dispatcher_host: str) -> dict[str, Any]:
@@ -43,6 +63,7 @@ def _reader(reader: control.Reader, rates: control.Rates) -> dict[str, Any]:
         "epoch": reader.epoch,
         "row": reader.row,
         "connections": reader.connections,
+        "wait_seconds": reader.totals.wait_seconds,
         "waiting": min(1.0, rates.wait),
         **_traffic(reader.totals, rates),
     }

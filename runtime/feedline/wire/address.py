@@ -1,5 +1,6 @@
 """HOST:PORT, read and written."""
 
+import ipaddress
 from typing import NamedTuple
 
 from feedline.errors import ConfigError
@@ -23,3 +24,10 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return False

@@ -6,17 +6,59 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class NowRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Time(_message.Message):
+    __slots__ = ("unix_ns",)
+    UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    unix_ns: int
+    def __init__(self, unix_ns: _Optional[int] = ...) -> None: ...
+
+class Costs(_message.Message):
+    __slots__ = ("steps", "stages", "queued_seconds")
+    class Stage(_message.Message):
+        __slots__ = ("name", "wall_seconds", "cpu_seconds", "bytes")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        WALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        wall_seconds: float
+        cpu_seconds: float
+        bytes: int
+        def __init__(self, name: _Optional[str] = ..., wall_seconds: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., bytes: _Optional[int] = ...) -> None: ...
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    stages: _containers.RepeatedCompositeFieldContainer[Costs.Stage]
+    queued_seconds: float
+    def __init__(self, steps: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Costs.Stage, _Mapping]]] = ..., queued_seconds: _Optional[float] = ...) -> None: ...
+
 class Totals(_message.Message):
-    __slots__ = ("steps", "bytes", "busy_seconds", "wait_seconds")
+    __slots__ = ("steps", "bytes", "busy_seconds", "wait_seconds", "failures", "costs")
+    class CostsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Costs
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Costs, _Mapping]] = ...) -> None: ...
     STEPS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
     steps: int
     bytes: int
     busy_seconds: float
     wait_seconds: float
-    def __init__(self, steps: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    failures: int
+    costs: _containers.MessageMap[str, Costs]
+    def __init__(self, steps: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., failures: _Optional[int] = ..., costs: _Optional[_Mapping[str, Costs]] = ...) -> None: ...
 
 class Rates(_message.Message):
     __slots__ = ("steps", "bytes", "busy", "wait")
@@ -63,7 +105,7 @@ class Worker(_message.Message):
     def __init__(self, address: _Optional[_Union[WorkerAddress, _Mapping]] = ..., control_port: _Optional[int] = ..., pid: _Optional[int] = ..., pipelines: _Optional[_Iterable[str]] = ..., ready_processes: _Optional[int] = ..., restarts: _Optional[int] = ..., draining: _Optional[bool] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ("id", "job", "pipeline", "rank", "world_size", "epoch", "row", "connections", "totals")
+    __slots__ = ("id", "job", "pipeline", "rank", "world_size", "epoch", "row", "connections", "totals", "parallelism")
     ID_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +115,7 @@ class Reader(_message.Message):
     ROW_FIELD_NUMBER: _ClassVar[int]
     CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
+    PARALLELISM_FIELD_NUMBER: _ClassVar[int]
     id: str
     job: str
     pipeline: str
@@ -82,7 +125,8 @@ class Reader(_message.Message):
     row: int
     connections: int
     totals: Totals
-    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., pipeline: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., row: _Optional[int] = ..., connections: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
+    parallelism: int
+    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., pipeline: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., row: _Optional[int] = ..., connections: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., parallelism: _Optional[int] = ...) -> None: ...
 
 class WorkerHeartbeatRequest(_message.Message):
     __slots__ = ("worker", "leaving")
@@ -117,12 +161,38 @@ class Listing(_message.Message):
     def __init__(self, version: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerAddress, _Mapping]]] = ..., pipelines: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ReaderHeartbeatResponse(_message.Message):
-    __slots__ = ("listing", "settled")
+    __slots__ = ("listing", "settled", "capture")
     LISTING_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_FIELD_NUMBER: _ClassVar[int]
     listing: Listing
     settled: bool
-    def __init__(self, listing: _Optional[_Union[Listing, _Mapping]] = ..., settled: _Optional[bool] = ...) -> None: ...
+    capture: CaptureNotice
+    def __init__(self, listing: _Optional[_Union[Listing, _Mapping]] = ..., settled: _Optional[bool] = ..., capture: _Optional[_Union[CaptureNotice, _Mapping]] = ...) -> None: ...
+
+class CaptureNotice(_message.Message):
+    __slots__ = ("ticket", "start_unix_ns", "duration_ns", "seconds_left")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    START_UNIX_NS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_NS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    start_unix_ns: int
+    duration_ns: int
+    seconds_left: float
+    def __init__(self, ticket: _Optional[int] = ..., start_unix_ns: _Optional[int] = ..., duration_ns: _Optional[int] = ..., seconds_left: _Optional[float] = ...) -> None: ...
+
+class ReportTraceRequest(_message.Message):
+    __slots__ = ("ticket", "xspace")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    XSPACE_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    xspace: bytes
+    def __init__(self, ticket: _Optional[int] = ..., xspace: _Optional[bytes] = ...) -> None: ...
+
+class ReportTraceResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()
@@ -131,12 +201,21 @@ class GetStatusRequest(_message.Message):
 class ServiceStatus(_message.Message):
     __slots__ = ("version", "uptime_seconds", "workers", "readers")
     class WorkerEntry(_message.Message):
-        __slots__ = ("worker", "rates")
+        __slots__ = ("worker", "rates", "recent_costs")
+        class RecentCostsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: Costs
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Costs, _Mapping]] = ...) -> None: ...
         WORKER_FIELD_NUMBER: _ClassVar[int]
         RATES_FIELD_NUMBER: _ClassVar[int]
+        RECENT_COSTS_FIELD_NUMBER: _ClassVar[int]
         worker: Worker
         rates: Rates
-        def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ...) -> None: ...
+        recent_costs: _containers.MessageMap[str, Costs]
+        def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., recent_costs: _Optional[_Mapping[str, Costs]] = ...) -> None: ...
     class ReaderEntry(_message.Message):
         __slots__ = ("reader", "rates")
         READER_FIELD_NUMBER: _ClassVar[int]

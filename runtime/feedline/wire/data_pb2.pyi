@@ -159,7 +159,7 @@ class GoAway(_message.Message):
     def __init__(self) -> None: ...
 
 class ProcessConfig(_message.Message):
-    __slots__ = ("worker_id", "index", "pipelines", "path", "supervisor_pid", "log_level", "abandon_seconds")
+    __slots__ = ("worker_id", "index", "pipelines", "path", "supervisor_pid", "log_level", "abandon_seconds", "measure_every", "measure_after", "debug_urls", "debug_watch")
     class Pipeline(_message.Message):
         __slots__ = ("entrypoint", "args")
         ENTRYPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -181,6 +181,10 @@ class ProcessConfig(_message.Message):
     SUPERVISOR_PID_FIELD_NUMBER: _ClassVar[int]
     LOG_LEVEL_FIELD_NUMBER: _ClassVar[int]
     ABANDON_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_EVERY_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_AFTER_FIELD_NUMBER: _ClassVar[int]
+    DEBUG_URLS_FIELD_NUMBER: _ClassVar[int]
+    DEBUG_WATCH_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     index: int
     pipelines: _containers.MessageMap[str, ProcessConfig.Pipeline]
@@ -188,7 +192,21 @@ class ProcessConfig(_message.Message):
     supervisor_pid: int
     log_level: str
     abandon_seconds: float
-    def __init__(self, worker_id: _Optional[str] = ..., index: _Optional[int] = ..., pipelines: _Optional[_Mapping[str, ProcessConfig.Pipeline]] = ..., path: _Optional[_Iterable[str]] = ..., supervisor_pid: _Optional[int] = ..., log_level: _Optional[str] = ..., abandon_seconds: _Optional[float] = ...) -> None: ...
+    measure_every: int
+    measure_after: int
+    debug_urls: _containers.RepeatedScalarFieldContainer[str]
+    debug_watch: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, worker_id: _Optional[str] = ..., index: _Optional[int] = ..., pipelines: _Optional[_Mapping[str, ProcessConfig.Pipeline]] = ..., path: _Optional[_Iterable[str]] = ..., supervisor_pid: _Optional[int] = ..., log_level: _Optional[str] = ..., abandon_seconds: _Optional[float] = ..., measure_every: _Optional[int] = ..., measure_after: _Optional[int] = ..., debug_urls: _Optional[_Iterable[str]] = ..., debug_watch: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TraceRequest(_message.Message):
+    __slots__ = ("start_ns", "end_ns", "max_events")
+    START_NS_FIELD_NUMBER: _ClassVar[int]
+    END_NS_FIELD_NUMBER: _ClassVar[int]
+    MAX_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    start_ns: int
+    end_ns: int
+    max_events: int
+    def __init__(self, start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., max_events: _Optional[int] = ...) -> None: ...
 
 class ProcessReport(_message.Message):
     __slots__ = ("error", "totals")

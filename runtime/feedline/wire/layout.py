@@ -81,6 +81,7 @@ class Chunk:
     # By index in `data`, for the steps that have an invalid row.
     valid: dict[int, Array] = field(default_factory=dict)
     nbytes: int = 0
+    step_id: int = 0  # of the request that brought them
 
     def append(self, data: Any, valid: Array | None, stacked: int) -> None:
         if valid is not None:
@@ -89,7 +90,7 @@ class Chunk:
 
     def without_first(self, count: int) -> "Chunk":
         valid = {index - count: marks for index, marks in self.valid.items() if index >= count}
-        return Chunk(self.data[count:], valid, self.nbytes)
+        return Chunk(self.data[count:], valid, self.nbytes, self.step_id)
 
 
 def decode_steps(layout: bytes, payload: Bytes) -> Chunk:

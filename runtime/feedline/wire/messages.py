@@ -1,10 +1,14 @@
-"""Outlines and errors, to and from their messages."""
+"""Outlines, costs and errors, to and from their messages."""
 
+import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Any, cast, get_args
 
 from feedline.errors import ConfigError, FeedlineError, PipelineError, ProtocolError, UnavailableError
+from feedline.pipeline.costs import Costs, StageCost
 from feedline.pipeline.plan import Outline, Tail
+from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 
 _LONGEST_TEXT = 64 << 10
@@ -47,6 +51,25 @@ def decode_outline(message: data.Outline) -> Outline:
     return Outline(
         order, message.rows, message.batch_size or None, cast(Tail, message.tail), message.mask or None
     )
+
+
+def encode_costs(costs: Costs) -> control.Costs:
+    stages = [{"name": name, **dataclasses.asdict(cost)} for name, cost in costs.stages.items()]
+    return control.Costs(steps=costs.steps, stages=stages, queued_seconds=costs.queued_seconds)
+
+
+def decode_costs(message: control.Costs) -> Costs:
+    stages = {
+        each.name: StageCost(each.wall_seconds, each.cpu_seconds, each.bytes) for each in message.stages
+    }
+    return Costs(message.steps, stages, message.queued_seconds)
+
+
+def sum_costs(messages: Iterable[control.Costs]) -> Costs:
+    total = Costs()
+    for message in messages:
+        total.add(decode_costs(message))
+    return total
 
 
 def encode_error(error: FeedlineError) -> data.Error:

@@ -1,16 +1,18 @@
-"""The dispatcher's gRPC service, as its callers see it."""
+"""Feedline's gRPC services, as their callers see them."""
 
+import time
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from feedline.errors import ProtocolError, UnavailableError
+from feedline.errors import ProtocolError, RefusedError, UnavailableError
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
 
 HEARTBEAT_SECONDS = 1.0
 DISPATCHER = control.DESCRIPTOR.services_by_name["Dispatcher"]
+CLOCK = control.DESCRIPTOR.services_by_name["Clock"]
 
 _PASSING_FAULTS = {
     grpc.StatusCode.UNAVAILABLE,
@@ -19,22 +21,72 @@ _PASSING_FAULTS = {
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
+_REFUSALS = {
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.PERMISSION_DENIED,
+}
 _CHANNEL_OPTIONS = [
     # Steps cannot go through a web proxy, so control does not either.
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.service_config_disable_resolution", 1),
+    ("grpc.max_receive_message_length", 256 << 20),  # a trace
 ]
+_CLOCK_SAMPLES = 3
 
 Response = TypeVar("Response", bound=Message)
 
 
-class DispatcherClient:
-    """For one thread at a time."""
+def open_channel(address: Address) -> grpc.Channel:
+    return grpc.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS)
+
+
+class Client:
+    """For one thread at a time, though another may `close` it to cancel a call."""
+
+    role = "server"
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self._channel: grpc.Channel | None = None
+
+    def call(self, path: str, request: Message, response: type[Response], timeout: float) -> Response:
+        channel = self._channel = self._channel or open_channel(self.address)
+        method: Any = channel.unary_unary(path, type(request).SerializeToString, response.FromString)
+        try:
+            answer: Response = method(request, timeout=timeout)
+        except grpc.RpcError as error:
+            # A new channel looks the name up again, and forgets a dead connection and gRPC's long back-off.
+            self.close()
+            code, details = error.code(), error.details()
+            if code in _PASSING_FAULTS:
+                raise UnavailableError(f"no {self.role} answers at {self.address} ({details})") from None
+            if code in _REFUSALS:
+                raise RefusedError(f"{self.address} refuses: {details}") from None
+            raise ProtocolError(
+                f"{self.address} does not answer as a Feedline {self.role} ({code.name}: {details})"
+            ) from None
+        return answer
+
+    def clock_offset_ns(self, timeout: float) -> int:
+        """What to add to `time.monotonic_ns()` to get the server's Unix time, within half a round trip."""
+        samples = []
+        for _ in range(_CLOCK_SAMPLES):
+            asked = time.monotonic_ns()
+            theirs = self.call(f"/{CLOCK.full_name}/Now", control.NowRequest(), control.Time, timeout).unix_ns
+            round_trip = time.monotonic_ns() - asked
+            samples.append((round_trip, theirs - asked - round_trip // 2))
+        return min(samples)[1]
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+
+
+class DispatcherClient(Client):
+    role = "dispatcher"
 
     def worker_heartbeat(self, request: control.WorkerHeartbeatRequest, timeout: float) -> None:
         self._call("WorkerHeartbeat", request, control.WorkerHeartbeatResponse, timeout)
@@ -44,31 +96,11 @@ class DispatcherClient:
     ) -> control.ReaderHeartbeatResponse:
         return self._call("ReaderHeartbeat", request, control.ReaderHeartbeatResponse, timeout)
 
+    def report_trace(self, request: control.ReportTraceRequest, timeout: float) -> None:
+        self._call("ReportTrace", request, control.ReportTraceResponse, timeout)
+
     def status(self, timeout: float) -> control.ServiceStatus:
         return self._call("GetStatus", control.GetStatusRequest(), control.ServiceStatus, timeout)
 
-    def close(self) -> None:
-        if self._channel:
-            self._channel.close()
-            self._channel = None
-
     def _call(self, method: str, request: Message, response: type[Response], timeout: float) -> Response:
-        if self._channel is None:
-            self._channel = grpc.insecure_channel(f"dns:///{self.address}", _CHANNEL_OPTIONS)
-        call: Any = self._channel.unary_unary(
-            f"/{DISPATCHER.full_name}/{method}", type(request).SerializeToString, response.FromString
-        )
-        try:
-            answer: Response = call(request, timeout=timeout)
-        except grpc.RpcError as error:
-            # A new channel looks the name up again, and forgets a dead connection and gRPC's long back-off.
-            self.close()
-            if error.code() in _PASSING_FAULTS:
-                raise UnavailableError(
-                    f"no dispatcher answers at {self.address} ({error.details()})"
-                ) from None
-            raise ProtocolError(
-                f"{self.address} does not answer as a Feedline dispatcher "
-                f"({error.code().name}: {error.details()})"
-            ) from None
-        return answer
+        return self.call(f"/{DISPATCHER.full_name}/{method}", request, response, timeout)

@@ -127,7 +127,7 @@ def test_the_generated_modules_match_the_protos(tmp_path):
 
     subprocess.run([sys.executable, ROOT / "hack/generate-protos", tmp_path], check=True)
     generated = list(tmp_path.rglob("*_pb2.py"))
-    assert len(generated) >= 2
+    assert len(generated) >= 5
     for fresh in generated:
         committed = ROOT / "runtime" / fresh.relative_to(tmp_path)
         assert descriptor(committed) == descriptor(fresh), "run `make generate`"

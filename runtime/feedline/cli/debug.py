@@ -1,0 +1,131 @@
+"""`feedline debug`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from feedline.cli import options, tables
+from feedline.errors import ConfigError
+from feedline.pipeline.arguments import MAX_COUNT, whole_number
+from feedline.pipeline.plan import Plan, Position, Reading
+
+if TYPE_CHECKING:
+    from feedline.profiler.replay import FieldSummary, Replay
+
+
+def debug(
+    entrypoint: options.Entrypoint,
+    step: Annotated[int, typer.Option(min=0, help="The step's index, as in Step.index.")],
+    seed: Annotated[int, typer.Option(min=0, max=2**64 - 1, help="The Loader's seed.")] = 0,
+    epoch: Annotated[int, typer.Option(min=0, max=MAX_COUNT)] = 0,
+    args: options.FunctionArgs = "{}",
+    params: options.Params = "{}",
+    rank: Annotated[int | None, typer.Option(min=0, show_default="every rank")] = None,
+    world_size: Annotated[int, typer.Option(min=1, max=2**24)] = 1,
+    repeat: Annotated[bool, typer.Option("--repeat", help="The Loader had repeat=True.")] = False,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write every stage's tensors for DebugDumpDir.")
+    ] = None,
+    save: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Save the batch.")] = None,
+    contact_sheet: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Draw the batch's images.")
+    ] = None,
+) -> None:
+    """Compute one step of a past run again, and show what each stage made of it."""
+    if rank is not None:
+        whole_number(f"with --world-size {world_size}, --rank", rank, 0, world_size - 1)
+    if dump and dump.exists() and not (dump.is_dir() and not any(dump.iterdir())):
+        raise ConfigError(
+            f"--dump needs a new or empty folder, since dumps cannot be mixed, and {dump} is not"
+        )
+    pipeline = options.load_entrypoint(entrypoint, args, params)
+    from feedline.profiler.replay import replay
+
+    console, replays = Console(), []
+    for each in range(world_size) if rank is None else [rank]:
+        plan = Plan(pipeline.outline(), Reading(seed, each, world_size, repeat))
+        position = _position(plan, epoch, step)
+        console.print(
+            f"[bold]Epoch {position.epoch}, step {step}, rank {each} of {world_size}", highlight=False
+        )
+        replays.append(replay(entrypoint, pipeline, plan, position, dump))
+        _show(console, replays[-1])
+    for failed in replays:
+        if failed.error:
+            raise failed.error
+    if save:
+        _save(save, replays)
+    if contact_sheet:
+        _draw(contact_sheet, replays)
+    for path in filter(None, (dump, save, contact_sheet)):
+        print(f"Wrote {path}")
+
+
+def _position(plan: Plan, epoch: int, step: int) -> Position:
+    plan.require_even_tail(0)
+    if plan.reading.repeat:
+        return plan.after(Position(0, 0), whole_number("--step", step, 0, MAX_COUNT // plan.batch))
+    if step >= (steps := plan.steps_from(0)):
+        hint = (
+            f"; step {step} of the whole run is --epoch {step // steps} --step {step % steps}"
+            if steps
+            else ""
+        )
+        raise ConfigError(f"an epoch has {steps} steps, counted from 0{hint}")
+    return Position(epoch, step * plan.batch)
+
+
+def _show(console: Console, replay: "Replay") -> None:
+    from feedline.profiler.replay import summarise
+
+    console.print(tables.text(f"Records: {' '.join(_captions(replay))}\n".rstrip()))
+    summaries = summarise(replay.recording)
+    rows = [
+        (s.stage, s.field, s.dtype, s.shape, _number(s.low), _number(s.high), s.nans, s.infinities)
+        for s in summaries
+    ]
+    console.print(tables.table(("Stage", "Field", "Type", "Shape"), ("Min", "Max", "NaN", "Inf"), rows))
+    spoilt = next((s for s in summaries if s.nans or s.infinities), None)
+    console.print(
+        tables.text(_first_trouble(spoilt), "red") if spoilt else "No NaN or Inf.",
+        "",
+        sep="\n",
+        soft_wrap=True,
+    )
+
+
+def _first_trouble(summary: "FieldSummary") -> str:
+    what = " and ".join(name for name, count in (("NaN", summary.nans), ("Inf", summary.infinities)) if count)
+    records = summary.spoilt_records
+    where, others = f", record {records[0]}" if records else "", records[1:]
+    also = f" (also {', '.join(map(str, others))})" if others else ""
+    return f"{what} first in {summary.stage}, field {summary.field}{where}{also}"
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _captions(replay: "Replay") -> list[str]:
+    records = replay.recording.records
+    valid = [True] * len(records) if replay.valid is None else replay.valid.tolist()
+    return [f"{record}{'' if real else '(pad)'}" for record, real in zip(records, valid, strict=True)]
+
+
+def _save(path: Path, replays: list["Replay"]) -> None:
+    from feedline.profiler.tensors import save_batch
+
+    with options.writing(path):
+        save_batch(
+            path, {f"rank{each.rank}": each.data for each in replays} if replays[1:] else replays[0].data
+        )
+
+
+def _draw(path: Path, replays: list["Replay"]) -> None:
+    from feedline.profiler.contact_sheet import find_images, save_contact_sheet
+
+    images = [image for each in replays for image in find_images(each.data, len(each.recording.records))]
+    with options.writing(path):
+        save_contact_sheet(path, images, [caption for each in replays for caption in _captions(each)])

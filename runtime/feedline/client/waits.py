@@ -1,0 +1,62 @@
+"""A reader's record of its own waiting, for the status and for captures."""
+
+import time
+from collections import deque
+
+from feedline.pipeline.plan import Plan, Position
+from feedline.profiler.profiler_pb2 import XSpace
+from feedline.profiler.xspace import build_plane
+from feedline.spans import Span
+
+MAX_WAITS = 10_000
+
+_ROW = "trainer"
+
+
+class Waits:
+    """Always on, since a reader hears of a capture only at its next heartbeat. The caller locks."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._recent: deque[tuple[int, int, Plan | None, Position, int]] = deque(maxlen=MAX_WAITS)
+        self._total_ns = 0
+        self._since: int | None = None
+
+    @property
+    def seconds(self) -> float:
+        return (self._total_ns + (time.monotonic_ns() - self._since if self._since else 0)) / 1e9
+
+    def begin(self) -> None:
+        self._since = self._since or time.monotonic_ns()
+
+    def end(self, plan: Plan | None, position: Position, step_id: int) -> None:
+        """Does nothing unless a wait has begun."""
+        if self._since:
+            now = time.monotonic_ns()
+            self._total_ns += now - self._since
+            self._recent.append((self._since, now, plan, position, step_id))
+            self._since = None
+
+    def spans(self, start_ns: int, end_ns: int) -> tuple[list[Span], bool]:
+        """The waits that overlap a capture, and whether earlier ones were forgotten."""
+        found = []
+        for began, ended, plan, position, step_id in self._recent:
+            if ended > start_ns and began < end_ns:
+                details: dict[str, str | int] = {"reader": self._device}
+                if plan and step_id:
+                    details |= {
+                        "step_id": step_id,
+                        "epoch": position.epoch,
+                        "step": plan.step_index(position),
+                    }
+                found.append(Span(_ROW, "wait", began, ended, details))
+        if self._since and self._since < end_ns:
+            found.append(
+                Span(_ROW, "wait (unfinished)", self._since, time.monotonic_ns(), {"reader": self._device})
+            )
+        return found, len(self._recent) == MAX_WAITS and self._recent[0][0] > start_ns
+
+
+def waits_trace(title: str, spans: list[Span], overflowed: bool, start_ns: int) -> XSpace:
+    warnings = [f"{title} kept only its last {MAX_WAITS} waits"] if overflowed else []
+    return XSpace(planes=[build_plane(title, spans, start_ns)], warnings=warnings)

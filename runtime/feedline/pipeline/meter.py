@@ -1,0 +1,124 @@
+"""Times a block's stages, for the cost model and for a capture."""
+
+import os
+from time import monotonic_ns, thread_time_ns
+from typing import Any
+
+from feedline import spans
+from feedline.pipeline.costs import CostModel, Costs, StageCost
+from feedline.pipeline.observer import Observer, RunInfo
+from feedline.pipeline.plan import Position
+
+STAGES_ROW = "stages"
+
+_ITEMS_SIZED = 64
+
+
+class _Lap:
+    __slots__ = ("bytes", "calls", "cpu_ns", "slowest_ns", "slowest_record", "wall_ns")
+
+    def __init__(self, size: int) -> None:
+        self.bytes = size  # of the first result, which stands for all
+        self.calls = self.wall_ns = self.cpu_ns = self.slowest_ns = 0
+        self.slowest_record: int | None = None
+
+
+class Meter(Observer):
+    """Starts when it is made. It reads the CPU clock, a system call, only if there is a `model` to add to."""
+
+    def __init__(
+        self,
+        run: RunInfo,
+        model: CostModel | None,
+        recorder: spans.Recorder | None,
+        position: Position,
+        steps: int,
+    ) -> None:
+        self._run = run
+        self._model = model
+        self._recorder = recorder
+        self._laps: dict[str, _Lap] = {}
+        self._position, self._steps = position, steps
+        if self._model:
+            self._queued = _queued_ns()
+            self._cpu = thread_time_ns()
+        self._began = self._wall = monotonic_ns()
+
+    def passed(self, stage: str, value: Any, record: int | None = None) -> None:
+        lap = self._laps.get(stage)
+        if lap is None:
+            lap = self._laps[stage] = _Lap(size_of(value) if self._model else 0)
+        now = monotonic_ns()
+        elapsed, self._wall = now - self._wall, now
+        lap.calls += 1
+        lap.wall_ns += elapsed
+        if elapsed > lap.slowest_ns:
+            lap.slowest_ns, lap.slowest_record = elapsed, record
+        if self._model:
+            cpu = thread_time_ns()
+            lap.cpu_ns += cpu - self._cpu
+            self._cpu = cpu
+
+    def finish(self) -> None:
+        if self._model:
+            stages = {
+                name: StageCost(lap.wall_ns / 1e9, lap.cpu_ns / 1e9, lap.bytes * lap.calls)
+                for name, lap in self._laps.items()
+            }
+            self._model.add(Costs(self._steps, stages, (_queued_ns() - self._queued) / 1e9))
+        if self._recorder:
+            self._recorder.add(*self._spans())
+
+    def _spans(self) -> list[spans.Span]:
+        """Records pass through the stages one by one. Each stage's time is shown in one piece."""
+        details = step_details(self._run, self._position, self._steps)
+        made, start = [], self._began
+        for name, lap in self._laps.items():
+            own = details
+            if lap.slowest_record is not None:
+                own = {**details, "slowest_record": lap.slowest_record, "slowest_us": lap.slowest_ns // 1000}
+            made.append(spans.Span(STAGES_ROW, name, start, start + lap.wall_ns, own))
+            start += lap.wall_ns
+        return made
+
+
+def step_details(run: RunInfo, position: Position, steps: int) -> spans.Details:
+    return {
+        "step_id": run.step_id,
+        "executor_step": run.count,
+        "reader": run.reader,
+        "epoch": position.epoch,
+        "step": run.plan.step_index(position),
+        "steps": steps,
+    }
+
+
+def size_of(value: Any, depth: int = 4) -> int:
+    """About how many bytes of data `value` holds."""
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, int | float):
+        return 8
+    if type(value) is dict:
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        sample = value[:_ITEMS_SIZED] if depth else ()
+        return sum(size_of(item, depth - 1) for item in sample) * len(value) // max(1, len(sample))
+    try:
+        if hasattr(value, "getbands"):  # a PIL image
+            return int(value.width * value.height * len(value.getbands()))
+        return int(value.nbytes)
+    except Exception:
+        return 0
+
+
+def _queued_ns() -> int:
+    """How long this thread has been ready to run with no core to run on, where Linux says."""
+    try:
+        fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return 0
+    try:
+        return int(os.read(fd, 128).split()[1])
+    finally:
+        os.close(fd)

@@ -1,0 +1,37 @@
+"""The hook through which the cost model, the profiler and the debugger watch a run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.pipeline.plan import Plan, Position
+
+# What Feedline itself does in a step, named beside the user's stages.
+ORDER = "order"
+SEEDING = "seeding"
+COLLATE = "collate"
+COPY = "copy"
+DEBUG = "debug"
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """One request for consecutive steps."""
+
+    plan: Plan
+    start: Position
+    step_id: int
+    """From the reader's counter."""
+    count: int
+    """From the counter of the executor that runs it."""
+    reader: str = ""
+
+
+class Observer:
+    """Hears how one block is computed, on the thread that does it."""
+
+    def chose(self, records: Sequence[int]) -> None:
+        """A step's records are about to be read."""
+
+    def passed(self, stage: str, value: Any, record: int | None = None) -> None:
+        """`stage` has just returned `value`, for one record or for the whole block."""

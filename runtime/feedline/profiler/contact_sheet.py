@@ -1,0 +1,85 @@
+"""A batch's images side by side, each under its record's number."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ConfigError
+from feedline.pipeline.deferred import Array
+from feedline.profiler.tensors import named_arrays
+
+_TILE = 128
+_CAPTION = 14
+_GAP = 4
+_CHANNELS = (1, 3, 4)
+_NOT_FINITE = (255, 0, 255)
+
+
+def find_images(batch: Any, rows: int) -> list[Array]:
+    """The largest image that each row has, as (height, width, channels)."""
+    if isinstance(batch, list) and len(batch) == rows and (ragged := [_largest(row, 0) for row in batch]):
+        found = [image for image in ragged if image is not None]
+        if len(found) == rows:
+            return [_channels_last(image) for image in found]
+    stacked = _largest(batch, 1)
+    if stacked is None or len(stacked) != rows:
+        raise ConfigError(
+            "the batch has no images: no field is (rows, height, width), with or without channels"
+        )
+    return [_channels_last(image) for image in stacked]
+
+
+def _largest(value: Any, leading_axes: int) -> Array | None:
+    def is_image(array: Array) -> bool:
+        shape = array.shape[leading_axes:]
+        coloured = len(shape) == 3 and (shape[0] in _CHANNELS or shape[2] in _CHANNELS)
+        return array.size > 0 and array.dtype.kind not in "OUSMmc" and (len(shape) == 2 or coloured)
+
+    return max((a for _, a in named_arrays(value) if is_image(a)), key=lambda a: a.size, default=None)
+
+
+def _channels_last(image: Array) -> Array:
+    if image.ndim == 2:
+        return image[..., None]
+    return image if image.shape[2] in _CHANNELS else np.moveaxis(image, 0, 2)
+
+
+def save_contact_sheet(path: Path, images: Sequence[Array], captions: Sequence[str]) -> None:
+    try:
+        from PIL import Image, ImageDraw
+    except ImportError:
+        raise ConfigError("a contact sheet needs Pillow: pip install pillow") from None
+
+    columns = math.ceil(math.sqrt(len(images)))
+    width, height = _TILE + _GAP, _TILE + _CAPTION + _GAP
+    sheet = Image.new(
+        "RGB", (columns * width + _GAP, math.ceil(len(images) / columns) * height + _GAP), "white"
+    )
+    for index, (image, caption) in enumerate(zip(images, captions, strict=True)):
+        left, top = _GAP + index % columns * width, _GAP + index // columns * height
+        scale = _TILE / max(image.shape[:2])
+        size = max(1, round(image.shape[1] * scale)), max(1, round(image.shape[0] * scale))
+        sheet.paste(
+            Image.fromarray(_to_rgb(image)).resize(size, Image.Resampling.BOX), (left, top + _CAPTION)
+        )
+        ImageDraw.Draw(sheet).text((left, top), caption, "black")
+    try:
+        sheet.save(path)
+    except ValueError as error:
+        raise ConfigError(f"cannot save the contact sheet as {path}: {error}") from None
+
+
+def _to_rgb(image: Array) -> Array:
+    """Anything but uint8 is stretched to the image's own range, so that one outlier blanks no other."""
+    values = np.broadcast_to(image[..., :3], (*image.shape[:2], 3))
+    if image.dtype == np.uint8:
+        return np.ascontiguousarray(values)
+    values = values.astype(np.float64)
+    finite = np.isfinite(values)
+    low, high = (values[finite].min(), values[finite].max()) if finite.any() else (0.0, 1.0)
+    pixels: Array = (255 * (np.where(finite, values, low) - low) / ((high - low) or 1)).astype(np.uint8)
+    pixels[~finite.all(axis=2)] = _NOT_FINITE
+    return pixels

@@ -1,0 +1,114 @@
+"""Why a pipeline's trainers wait, and how many workers would end it. A pure function of the load."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from feedline.pipeline.costs import Costs
+
+NEGLIGIBLE_WAIT = 0.05
+SATURATED = 0.7
+# The pool that is advised has this much to spare, for uneven steps.
+TARGET_BUSY = 0.9
+
+# Past this the trainer does next to nothing itself, so its demand cannot be told from its waiting.
+_MOST_WAIT = 0.98
+
+Kind = Literal["idle", "no workers", "trainer", "network", "storage", "stage", "workers"]
+
+
+class ReaderLoad(NamedTuple):
+    steps_per_second: float
+    waiting: float
+    parallelism: int
+    """How many processes it can keep at work."""
+
+
+class PoolLoad(NamedTuple):
+    workers: int
+    processes: int
+    busy_processes: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    summary: str
+    waiting: float = 0.0
+    stage: str | None = None
+    workers_needed: int | None = None
+    """The smallest pool with which trainers would not wait. None if there is none, or it cannot be told."""
+
+
+def judge(readers: Sequence[ReaderLoad], pool: PoolLoad, costs: Costs) -> Verdict:
+    if not readers:
+        return Verdict("idle", "Nobody is reading.")
+    # A loader that is open but not in use, as for validation, says nothing about the one that is.
+    active = [reader for reader in readers if reader.steps_per_second or reader.waiting] or readers
+    waiting = sum(reader.waiting for reader in active) / len(active)
+    if not pool.workers:
+        return Verdict("no workers", "No worker offers this pipeline.", waiting)
+
+    if waiting < NEGLIGIBLE_WAIT:
+        needed = min(pool.workers, _workers_for(pool.busy_processes, pool))
+        summary = f"The trainer sets the pace: it waits {waiting:.0%} of its time. {_count(needed)} would do."
+        return Verdict("trainer", summary, waiting, workers_needed=needed)
+
+    opening = f"Trainers wait {waiting:.0%} of their time"
+    reach = sum(reader.parallelism for reader in active)
+    busy = pool.busy_processes / max(1, min(pool.processes, reach))
+    if busy < SATURATED:
+        summary = f"{opening} for the network: the workers are only {busy:.0%} busy, so more would not help."
+        return Verdict("network", summary, waiting)
+
+    kind, stage, cause = blame(costs)
+    needed_workers, advice = _advise(active, pool, reach)
+    return Verdict(kind, f"{opening} for {cause}. {advice}", waiting, stage, needed_workers)
+
+
+def blame(costs: Costs) -> tuple[Kind, str | None, str]:
+    """What a busy worker's time goes into."""
+    if not costs.table():
+        return "workers", None, "the workers, whose stages the cost model has not measured"
+    stage = costs.costliest()
+    cost = costs.stages[stage]
+    share = cost.wall_seconds / costs.steps / costs.seconds_per_step
+    if costs.mostly_waits(stage):
+        on_cpu = cost.cpu_seconds / cost.wall_seconds
+        return (
+            "storage",
+            stage,
+            f"storage: {stage} takes {share:.0%} of a step, only {on_cpu:.0%} of it on the CPU",
+        )
+    return "stage", stage, f"{stage}, which takes {share:.0%} of a step"
+
+
+def _advise(readers: Sequence[ReaderLoad], pool: PoolLoad, reach: int) -> tuple[int | None, str]:
+    if reach < pool.processes:
+        return None, (
+            f"More workers would not help: the readers can keep only {reach} of the {pool.processes} "
+            "processes at work. Raise prefetch_bytes if steps are large, or make them cheaper."
+        )
+    # Without its waiting, a trainer would take 1 / (1 - waiting) times as many steps.
+    supply = sum(reader.steps_per_second for reader in readers)
+    demand = sum(reader.steps_per_second / (1 - min(reader.waiting, _MOST_WAIT)) for reader in readers)
+    if not supply or min(reader.waiting for reader in readers) >= _MOST_WAIT:
+        return None, "They do almost nothing else, so their speed follows the number of workers."
+    needed = max(pool.workers + 1, _workers_for(pool.busy_processes * demand / supply, pool))
+    return (
+        needed,
+        f"{_count(needed)} would end the wait; there {'is' if pool.workers == 1 else 'are'} {pool.workers}.",
+    )
+
+
+def _workers_for(busy_processes: float, pool: PoolLoad) -> int:
+    return workers_for(busy_processes, pool.processes / pool.workers)
+
+
+def workers_for(busy_processes: float, processes_per_worker: float) -> int:
+    return max(1, math.ceil(busy_processes / TARGET_BUSY / processes_per_worker))
+
+
+def _count(workers: int) -> str:
+    return f"{workers} worker{'' if workers == 1 else 's'}"
