@@ -65,6 +65,12 @@ class Dispatcher(Model):
     """A pod template, merged over the operator's. The container is named `dispatcher`."""
 
 
+class Profiler(Model):
+    enabled: bool = True
+    """Whether traces can be captured. If false, there is no Service `NAME-profiler`, and the dispatcher and
+    the workers refuse captures. A change replaces their pods."""
+
+
 class DataServiceSpec(Model):
     image: str | None = Field(default=None, min_length=1)
     """The image of the dispatcher and the workers, with `feedline` on its PATH. By default, the worker
@@ -77,13 +83,15 @@ class DataServiceSpec(Model):
     """The pods that run the pipelines."""
     dispatcher: Dispatcher = Dispatcher()
     """The pod that tells readers where the workers are."""
+    profiler: Profiler = Profiler()
+    """Traces for XProf and Perfetto."""
 
 
 class DataServiceStatus(Status):
     address: str | None = None
     """The value of `FEEDLINE_SERVICE` for readers in the cluster."""
     profiler_address: str | None = None
-    """The address of the profiler Service."""
+    """The address of the profiler Service. Absent when the profiler is turned off."""
     workers: int | None = None
     """The number of worker pods."""
     ready_workers: int | None = None

@@ -61,6 +61,8 @@ def _worker_arguments(service: DataService) -> list[str]:
 def _server_template(
     service: DataService, config: OperatorConfig, component: str, ports: dict[str, int], arguments: list[str]
 ) -> Manifest:
+    if not service.spec.profiler.enabled:
+        arguments = [*arguments, "--no-profiler"]
     template = base_template(
         {
             "name": component,

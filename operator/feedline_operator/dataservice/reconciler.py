@@ -46,7 +46,9 @@ class DataServiceReconciler:
         return decide(service, observed, now)
 
     async def _converge(self, service: DataService, children: Children) -> None:
-        for manifest in build_services(service):
+        services = build_services(service)
+        await children.prune(SERVICE, keep=[name_of(each) for each in services])
+        for manifest in services:
             await children.apply(SERVICE, manifest)
         await children.apply(DEPLOYMENT, build_dispatcher(service, self._config))
 

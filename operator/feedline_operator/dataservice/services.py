@@ -9,9 +9,10 @@ _APP_PROTOCOLS = {"grpc": "grpc", "data": "tcp", "http": "http"}
 
 
 def build_services(service: DataService) -> list[Manifest]:
+    profiler = _service(service, names.profiler_name(service), names.DISPATCHER, {"grpc": DISPATCHER_PORT})
     return [
         _service(service, service.metadata.name, names.DISPATCHER, names.DISPATCHER_PORTS),
-        _service(service, names.profiler_name(service), names.DISPATCHER, {"grpc": DISPATCHER_PORT}),
+        *([profiler] if service.spec.profiler.enabled else []),
         # Headless, as readers choose their workers themselves.
         _service(service, names.workers_name(service), names.WORKER, names.WORKER_PORTS, clusterIP="None"),
     ]

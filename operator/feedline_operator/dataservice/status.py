@@ -30,7 +30,7 @@ def decide(service: DataService, observed: Observed, now: datetime) -> Outcome:
     status = DataServiceStatus(
         observed_generation=service.metadata.generation,
         address=service_address(service.key),
-        profiler_address=service_address(service.key._replace(name=names.profiler_name(service))),
+        profiler_address=_profiler_address(service),
         workers=_count(observed.workers, "replicas"),
         ready_workers=_count(observed.workers, "readyReplicas"),
         selector=selector_text(selector(service, names.WORKER)),
@@ -47,6 +47,12 @@ def is_rolled_out(deployment: Manifest | None) -> bool:
     return all(
         _count(deployment, field) == wanted for field in ("replicas", "updatedReplicas", "readyReplicas")
     )
+
+
+def _profiler_address(service: DataService) -> str | None:
+    if not service.spec.profiler.enabled:
+        return None
+    return service_address(service.key._replace(name=names.profiler_name(service)))
 
 
 def _shortfall(service: DataService, observed: Observed) -> Finding | None:

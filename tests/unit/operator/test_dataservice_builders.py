@@ -76,6 +76,17 @@ def test_the_workers_command_line():
     ]
 
 
+def test_with_the_profiler_off_it_has_no_service_and_both_servers_are_told():
+    def flagged(service):
+        deployments = (build_dispatcher(service, CONFIG), build_workers(service, CONFIG, None))
+        return ["--no-profiler" in pod_spec(each)["containers"][0]["args"] for each in deployments]
+
+    off = data_service(profiler={"enabled": False})
+    assert [each["metadata"]["name"] for each in build_services(off)] == ["photos", "photos-workers"]
+    assert flagged(off) == [True, True]
+    assert flagged(data_service()) == [False, False]
+
+
 def test_the_kubelet_finds_nothing_to_expand_in_args():
     pipelines = [{"name": "train", "entrypoint": "a:b", "args": {"text": "$(HOME) $$"}}]
     argument = worker_container(pipelines=pipelines)["args"][-1]

@@ -77,6 +77,12 @@ def test_the_status_of_a_ready_service():
     }
 
 
+def test_turning_the_profiler_off_takes_its_address_away():
+    off = with_status(data_service(profiler={"enabled": False}), decide(SERVICE, observe(), NOW))
+    assert off.status.profiler_address
+    assert "profilerAddress" not in decide(off, observe(off), NOW).status.to_manifest()
+
+
 def test_a_service_that_wants_no_workers_is_ready_without_them():
     idle = data_service(workers={"replicas": 0})
     assert decide(idle, observe(idle), NOW).status.conditions[0].status == "True"

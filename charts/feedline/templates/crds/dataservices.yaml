@@ -213,6 +213,16 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+              profiler:
+                default: {}
+                description: Traces for XProf and Perfetto.
+                properties:
+                  enabled:
+                    default: true
+                    description: Whether traces can be captured. If false, there is no Service `NAME-profiler`,
+                      and the dispatcher and the workers refuse captures. A change replaces their pods.
+                    type: boolean
+                type: object
             required:
             - pipelines
             type: object
@@ -266,7 +276,7 @@ spec:
                 description: The value of `FEEDLINE_SERVICE` for readers in the cluster.
                 type: string
               profilerAddress:
-                description: The address of the profiler Service.
+                description: The address of the profiler Service. Absent when the profiler is turned off.
                 type: string
               workers:
                 description: The number of worker pods.
