@@ -15,7 +15,7 @@ cluster-demo: ## The same on Kubernetes. CLUSTER=kind|local chooses the cluster
 	@hack/cluster-demo
 
 test: .venv/installed ## Run the whole suite. CLUSTER=kind|local|none chooses the cluster
-	$(DEV) pytest --ignore tests/cluster
+	$(DEV) pytest --numprocesses 2 --dist loadfile --ignore tests/cluster
 	$(DEV) hack/cluster test
 
 lint: .venv/installed ## Check style, types, layering and scripts
@@ -33,10 +33,11 @@ generate: .venv/installed ## Rewrite the protobuf modules, CRDs, manifests and A
 	$(DEV) hack/generate-protos
 	$(DEV) hack/generate-manifests
 
-bench: .venv/installed ## Measure delivery, start-up and memory
+bench: .venv/installed ## Measure delivery, start-up, memory and the cost of watching
 	@$(DEV) python -m benchmarks.delivery
 	@$(DEV) python -m benchmarks.startup
 	@$(DEV) python -m benchmarks.memory
+	@$(DEV) python -m benchmarks.overhead
 
 .venv/installed: EXTRA := dev
 .venv-demo/installed: EXTRA := demo

@@ -17,7 +17,7 @@ Measurement = Callable[[], float]
 
 
 def local_service(workers: int = 1) -> fl.LocalService:
-    names = ("ready", "numbered")
+    names = ("ready", "numbered", "augmented")
     return fl.LocalService({name: f"benchmarks.workloads:{name}" for name in names}, workers)
 
 

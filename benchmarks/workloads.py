@@ -35,3 +35,18 @@ class Numbered:
 
 def numbered(*, size: int, row_bytes: int, rows_per_step: int) -> fl.Pipeline:
     return fl.source(Numbered(size, row_bytes)).shuffle().batch(rows_per_step)
+
+
+def crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    top, left = rng.integers(0, 9, 2)
+    window = image[top : top + 56, left : left + 56]
+    return window[:, ::-1] if rng.random() < 0.5 else window
+
+
+def normalise(image: np.ndarray) -> np.ndarray:
+    return image.astype(np.float32) / 127.5 - 1
+
+
+def augmented() -> fl.Pipeline:
+    images = np.random.default_rng(0).integers(0, 256, (4096, 64, 64, 3), np.uint8)
+    return fl.source(images).shuffle().random_map(crop).map(normalise).batch(64)

@@ -69,6 +69,7 @@ def test_the_readmes_example_runs_from_a_git_install_and_from_a_wheel(checkout, 
     [
         ("delivery", ["--seconds=0.02", "--rounds=1"], 7),
         ("startup", ["--rounds=1"], 4),
+        ("overhead", ["--seconds=0.02", "--rounds=2", "--only=Crop"], 1),
         ("memory", ["--steps=20", "--stall=0.1"], 4),
     ],
 )

@@ -164,3 +164,57 @@ def dies_on_load():
 
 def entrypoints(*names):
     return {name: f"{__name__}:{name}" for name in names}
+
+
+def crunch(record, seconds):
+    deadline = time.thread_time() + seconds
+    while time.thread_time() < deadline:
+        pass
+    return record
+
+
+class Remote:
+    def __init__(self, latency):
+        self.latency = latency
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        return {"id": pause(index, self.latency), "image": np.full((8, 8, 3), index % 256, np.uint8)}
+
+
+def staged(*, cpu=0.0, latency=0.0, batch=4):
+    """Its records cost `latency` seconds of waiting in the source, and `cpu` seconds of work in a stage."""
+    return (
+        fl.source(Remote(latency))
+        .map(functools.partial(crunch, seconds=cpu))
+        .random_map(augment)
+        .batch(batch)
+    )
+
+
+def photo(index):
+    image = np.zeros((12, 16, 3), np.float32)
+    image[: index % 12] = index
+    return {
+        "id": index,
+        "image": image,
+        "name": f"é{index}",
+        "raw": b"x\0" * index,
+        "../../up": np.arange(index),
+    }
+
+
+def normalise(record, at):
+    image = record["image"]
+    image /= 0.0 if record["id"] == at else 50.0  # in place, so a debugger must have copied it
+    return {"id": record["id"], "image": image, "name": record["name"]}
+
+
+def spiking(*, at=17):
+    """Record `at` turns to NaN and Inf in `normalise`."""
+    quiet = np.errstate(all="ignore")(normalise)
+    pipeline = fl.source(range(42)).shuffle().map(photo).map(functools.partial(quiet, at=at))
+    pipeline = pipeline.random_map(augment).batch(8, tail="pad", mask="valid")
+    return pipeline.map(lambda batch: {**batch, "half": batch["image"].astype(ml_dtypes.bfloat16)})

@@ -82,13 +82,13 @@ class Server:
 class Servers:
     def __init__(self, folder):
         self._folder = folder
-        self._started = []
+        self.started = []
         self.address = None
         self.dispatcher = None
 
     def start(self, *arguments):
-        self._started.append(Server(arguments, self._folder / f"server-{len(self._started)}.log"))
-        return self._started[-1]
+        self.started.append(Server(arguments, self._folder / f"server-{len(self.started)}.log"))
+        return self.started[-1]
 
     def start_dispatcher(self):
         """At the same address as the last one, if there was one."""
@@ -112,6 +112,6 @@ class Servers:
         return status_of(self.address)
 
     def close(self):
-        for server in self._started:
+        for server in self.started:
             server.kill()
             print(f"--- {server.process.args[3]} {server.pid}\n{server.log}")

@@ -63,7 +63,7 @@ def seed_generators(row_key: tuple[int, ...]) -> None:
     """Only while they are borrowed."""
     python_seed, numpy_seed, torch_seed = global_seeds(row_key)
     random.seed(python_seed)
-    np.random.seed([numpy_seed & 0xFFFFFFFF, numpy_seed >> 32])
+    np.random.seed(numpy_seed & 0xFFFFFFFF)  # a longer seed takes six times as long, and PyTorch uses no more
     _loans[-1].torch_seed = torch_seed
     if torch := _torch_generator():
         torch.manual_seed(torch_seed)

@@ -31,6 +31,10 @@ class Profiler:
         self._lead_ns = round(lead_seconds * 1e9)
         self._busy = threading.Lock()
 
+    @property
+    def capturing(self) -> bool:
+        return self._busy.locked()
+
     def profile(
         self, request: profiler.ProfileRequest, context: grpc.ServicerContext
     ) -> profiler.ProfileResponse:

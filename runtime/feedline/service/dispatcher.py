@@ -29,11 +29,9 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._registry = Registry(time.monotonic())
         self._gatherer = Gatherer(self._status, LOOPBACK if is_wildcard(ports.host) else ports.host)
-        self._server = Server(
-            ports,
-            Profiler(self._gatherer.trace if profiler else None, _CAPTURE_LEAD_SECONDS),
-            metrics_page("dispatcher", lambda: dispatcher_metrics(self._document())),
-        )
+        captures = Profiler(self._gatherer.trace if profiler else None, _CAPTURE_LEAD_SECONDS)
+        metrics = metrics_page("dispatcher", captures, lambda: dispatcher_metrics(self._document()))
+        self._server = Server(ports, captures, metrics)
         self._server.add_service(
             DISPATCHER,
             {

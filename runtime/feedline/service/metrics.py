@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from feedline.profiler.service import Profiler
 from feedline.service.http import Page, Reply
 from feedline.version import __version__
 from feedline.wire import control_pb2 as control
@@ -16,10 +17,11 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 Samples = Iterable[tuple[Iterable[object], float]]
 
 
-def metrics_page(component: str, collect: Callable[[], Iterable[Metric]]) -> Page:
+def metrics_page(component: str, profiler: Profiler, collect: Callable[[], Iterable[Metric]]) -> Page:
     class Ours(Collector):
         def collect(self) -> Iterator[Metric]:
             yield _family("build_info", "Always 1.", "component version", [((component, __version__), 1)])
+            yield _family("capturing", "1 while the profiler records.", "", [((), profiler.capturing)])
             yield from collect()
 
     registry = CollectorRegistry()

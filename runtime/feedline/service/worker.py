@@ -53,11 +53,9 @@ class Worker:
         process = data.ProcessConfig(worker_id=self.id, supervisor_pid=os.getpid())
         process.MergeFrom(config.process)
         self._supervisor = Supervisor(process, config.processes)
-        self._server = Server(
-            config.ports,
-            Profiler(self._trace if config.profiler else None, _CAPTURE_LEAD_SECONDS),
-            metrics_page("worker", lambda: worker_metrics(self._describe())),
-        )
+        captures = Profiler(self._trace if config.profiler else None, _CAPTURE_LEAD_SECONDS)
+        metrics = metrics_page("worker", captures, lambda: worker_metrics(self._describe()))
+        self._server = Server(config.ports, captures, metrics)
         self._acceptor = Acceptor(Address(config.ports.host, config.data_port), self.id)
         self._announcer = Announcer(config.dispatcher, self._describe)
 

@@ -81,3 +81,16 @@ def test_a_worker_counts_the_cores_of_its_container(tmp_path, monkeypatch, files
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+def test_stage_costs_are_recent_unless_nothing_was_measured_lately():
+    registry = Registry(0)
+
+    def seconds_per_step(second, steps, seconds):
+        costs = {"steps": steps, "stages": [{"name": "read", "wall_seconds": seconds}]}
+        beat(registry, "a", second, totals={"costs": {"train": costs}})
+        recent = registry.status(second).workers[0].recent_costs["train"]
+        return recent.stages[0].wall_seconds / recent.steps
+
+    assert [seconds_per_step(second, 1000, 1000) for second in range(40)][-1] == 1
+    assert seconds_per_step(40, 1010, 1050) == 5

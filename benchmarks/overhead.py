@@ -1,0 +1,101 @@
+"""What the cost model and a capture take from throughput, against a worker with neither."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import feedline as fl
+from benchmarks import harness
+from benchmarks.workloads import IMAGE_BYTES
+
+MODEL_TARGET, CAPTURE_TARGET = 0.02, 0.10
+
+# For the command to start, and for the dispatcher to reach the worker.
+_CAPTURE_LEAD_SECONDS = 1.5
+
+
+class Case(NamedTuple):
+    name: str
+    pipeline: str
+    params: dict[str, Any]
+
+
+CASES = [
+    Case("Crop and flip, 64 images of 64 x 64", "augmented", {}),
+    Case("Ready arrays, 19 MB", "ready", {"row_bytes": IMAGE_BYTES, "rows_per_step": 128}),
+    Case("Ready arrays, 64 KiB", "ready", {"row_bytes": 1024, "rows_per_step": 64}),
+    Case("One tiny record a step", "numbered", {"size": 10**6, "row_bytes": 16, "rows_per_step": 1}),
+]
+
+
+@contextmanager
+def capturing(address: str, seconds: float) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--logdir={folder}", f"--seconds={seconds + _CAPTURE_LEAD_SECONDS}"]
+        command = [sys.executable, "-m", "feedline", "profile", address, *flags]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as capture:
+            time.sleep(_CAPTURE_LEAD_SECONDS)
+            yield
+            assert capture.stderr is not None
+            complaint = capture.stderr.read().decode()
+    if capture.returncode:
+        raise RuntimeError(complaint)
+
+
+def measure(case: Case, off: str, default: str, seconds: float, rounds: int) -> list[str]:
+    with ExitStack() as stack:
+        loaders = [
+            fl.Loader(case.pipeline, service=each, params=case.params, repeat=True) for each in (off, default)
+        ]
+        plain, watched = (iter(stack.enter_context(loader)) for loader in loaders)
+
+        def losses() -> list[float]:
+            """Short turns, in both orders, since a machine's speed drifts by more than we look for."""
+            found = []
+            for turn in range(rounds):
+                order = (plain, watched) if turn % 2 else (watched, plain)
+                rates = {steps: harness.rate(steps, seconds, lambda _: None) for steps in order}
+                found.append(1 - rates[watched] / rates[plain])
+            return found
+
+        with_model = losses()
+        rounds = max(2, rounds // 2)
+        with capturing(default, rounds * 2 * 1.5 * seconds):
+            with_capture = losses()
+    return [case.name, *_cells(with_model, MODEL_TARGET), *_cells(with_capture, CAPTURE_TARGET)]
+
+
+def _cells(losses: list[float], target: float) -> list[str]:
+    low, median, high = statistics.quantiles(losses)
+    return [f"{median:.1%} ({low:.1%} to {high:.1%})", harness.verdict(median < target, f"{target:.0%}")]
+
+
+def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
+    with mock.patch.dict(os.environ, FEEDLINE_MEASURE_EVERY="0"):
+        off = harness.local_service()
+    with off, harness.local_service() as default:
+        for case in cases:
+            yield measure(case, off.address, default.address, seconds, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=0.5, help="the length of one measurement")
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    options = parser.parse_args()
+    cases = [case for case in CASES if options.only in case.name]
+    columns = ["Step", "Lost to the cost model", "Target", "Lost during a capture", "Target"]
+    harness.print_table("Cost of watching", columns, rows(cases, options.seconds, options.rounds))
+
+
+if __name__ == "__main__":
+    main()

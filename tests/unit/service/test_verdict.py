@@ -1,0 +1,38 @@
+import pytest
+
+from feedline.pipeline.costs import Costs, StageCost
+from feedline.service.verdict import PoolLoad, ReaderLoad, judge
+
+DECODING = Costs(10, {"read": StageCost(1, 0.1), "decode": StageCost(3, 2.9)})
+READING = Costs(10, {"read": StageCost(3, 0.1), "decode": StageCost(1, 1)})
+STARVED = ReaderLoad(steps_per_second=10, waiting=0.75, parallelism=8)
+FULL = PoolLoad(workers=2, processes=8, busy_processes=8)
+
+
+@pytest.mark.parametrize(
+    ("readers", "pool", "costs", "expected", "words"),
+    [
+        ([], FULL, DECODING, ("idle", None, None), "Nobody"),
+        ([STARVED], PoolLoad(0, 0, 0), Costs(), ("no workers", None, None), "No worker"),
+        (
+            [ReaderLoad(10, 0.01, 40)],
+            PoolLoad(10, 40, 6),
+            DECODING,
+            ("trainer", None, 2),
+            "2 workers would do",
+        ),
+        ([STARVED], PoolLoad(2, 8, 1), DECODING, ("network", None, None), "only 12% busy"),
+        # Four times the steps need 32 busy processes, and a tenth to spare.
+        ([STARVED], FULL, DECODING, ("stage", "decode", 9), "decode, which takes 75% of a step. 9 workers"),
+        ([STARVED], FULL, READING, ("storage", "read", 9), "only 3% of it on the CPU"),
+        ([STARVED], FULL, Costs(), ("workers", None, 9), "has not measured"),
+        ([STARVED, ReaderLoad(0, 0, 8)], FULL, DECODING, ("stage", "decode", 9), "wait 75%"),
+        ([ReaderLoad(10, 0.75, 2)], PoolLoad(2, 8, 2), DECODING, ("stage", "decode", None), "prefetch_bytes"),
+        ([ReaderLoad(10, 1.0, 8)], FULL, DECODING, ("stage", "decode", None), "almost nothing else"),
+        ([ReaderLoad(0, 0.9, 8)], FULL, DECODING, ("stage", "decode", None), "almost nothing else"),
+    ],
+)
+def test_verdicts(readers, pool, costs, expected, words):
+    verdict = judge(readers, pool, costs)
+    assert (verdict.kind, verdict.stage, verdict.workers_needed) == expected
+    assert words in verdict.summary
