@@ -1,8 +1,10 @@
 """Drives the test cluster as a user would: through kubectl."""
 
 import json
+import re
 import subprocess
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +49,18 @@ class Kubectl:
 
     def helm(self, *arguments):
         return run(*self.command(*arguments, program="helm"))
+
+    @contextmanager
+    def port_forward(self, target, port):
+        """Yields an address on loopback that leads to the target's port."""
+        command = self.command("port-forward", "--address=127.0.0.1", target, f":{port}")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forward:
+            try:
+                announced = re.match(r"Forwarding from (\S+)", forward.stdout.readline())
+                assert announced, f"cannot forward to {target}"
+                yield announced[1]
+            finally:
+                forward.kill()
 
     def apply(self, *manifests, dry_run=False):
         flags = ["--dry-run=server"] if dry_run else []

@@ -37,5 +37,25 @@ def tpu_job(script="pass", name="job", **spec):
     return resource("TPUJob", name, defaults | spec)
 
 
+def reader_pod(address, *command, files="code"):
+    """A pod that is not the operator's. It runs `command` once, among the files of a ConfigMap."""
+    container = {
+        "name": "reader",
+        "image": WORKER_IMAGE,
+        "command": list(command),
+        "env": [{"name": "FEEDLINE_SERVICE", "value": address}],
+        "volumeMounts": [{"name": "code", "mountPath": "/app"}],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    spec = {
+        "containers": [container],
+        "volumes": [{"name": "code", "configMap": {"name": files}}],
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 0,
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "reader"}, "spec": spec}
+
+
 def workers_of(name="data"):
     return f"feedline.dev/data-service={name},app.kubernetes.io/component=worker"

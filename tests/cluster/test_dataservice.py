@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from tests.cluster.kubectl import PATIENCE, eventually
-from tests.cluster.manifests import PROGRAMS, WORKER_IMAGE, code, data_service, workers_of
+from tests.cluster.manifests import PROGRAMS, code, data_service, reader_pod, workers_of
 
 pytestmark = pytest.mark.cluster
 
@@ -16,21 +16,7 @@ VERSIONED = "import feedline as fl\ndef train(): return fl.source([{!r}]).batch(
 def start_reader_pod(kube):
     """An idle pod that is not the operator's, with the address of `data` and the test's pipelines."""
     address = kube.get("dataservice/data")["status"]["address"]
-    container = {
-        "name": "reader",
-        "image": WORKER_IMAGE,
-        "command": ["sleep", "infinity"],
-        "env": [{"name": "FEEDLINE_SERVICE", "value": address}],
-        "volumeMounts": [{"name": "code", "mountPath": "/app"}],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
-    spec = {
-        "containers": [container],
-        "volumes": [{"name": "code", "configMap": {"name": "code"}}],
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "terminationGracePeriodSeconds": 0,
-    }
-    kube.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "reader"}, "spec": spec})
+    kube.apply(reader_pod(address, "sleep", "infinity"))
     kube("wait", "pod/reader", "--for=condition=Ready", f"--timeout={PATIENCE}s")
 
 

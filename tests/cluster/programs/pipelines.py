@@ -1,5 +1,7 @@
 """The pipelines that the test workers serve."""
 
+import time
+
 import numpy as np
 
 import feedline as fl
@@ -11,6 +13,15 @@ def add_noise(record, rng):
 
 def train():
     return fl.source(range(2048)).shuffle().random_map(add_noise).batch(32)
+
+
+def fetch(record):
+    time.sleep(0.005)
+    return record
+
+
+def slow():
+    return fl.source(range(2048)).map(fetch).random_map(add_noise).batch(8)
 
 
 def echo(text):
