@@ -11,3 +11,20 @@ workerImage: localhost/feedline-worker:dev
 resources:
   requests: {cpu: 50m, memory: 192Mi}
   limits: {memory: 512Mi}
+
+# Each of these needs other software: see docs/monitoring.md. `labels` are for its selectors.
+monitoring:
+  # Scrapes every DataService. Needs the Prometheus Operator.
+  podMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  # A PrometheusRule. Needs the Prometheus Operator.
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap. Needs Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"

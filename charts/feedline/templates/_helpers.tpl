@@ -11,3 +11,13 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ include "feedline.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
+
+{{/* Takes the root context and an object's extra labels, which --set may have made numbers or booleans. */}}
+{{- define "feedline.monitoringMetadata" -}}
+{{- $root := first . -}}
+{{- $labels := include "feedline.labels" $root | fromYaml -}}
+{{- range $name, $value := last . }}{{ $_ := set $labels $name (toString $value) }}{{ end -}}
+name: {{ $root.Release.Name }}-data-services
+namespace: {{ $root.Release.Namespace | quote }}
+labels: {{- toYaml $labels | nindent 2 }}
+{{- end }}
