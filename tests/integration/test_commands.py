@@ -74,9 +74,12 @@ def test_status_shows_workers_and_readers_and_keeps_their_names_as_text(servers,
     assert "[red]a?[2J" in table
 
 
-def test_status_watch_outlives_the_dispatcher(servers):
-    watch = servers.start("status", servers.address, "--watch", "--json")
-    watch.logged('"workers"')
+@pytest.mark.parametrize(("flags", "first"), [(["--json"], '"workers"'), ([], "No workers")])
+def test_status_watch_outlives_the_dispatcher(servers, monkeypatch, flags, first):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as on a terminal
+    monkeypatch.setenv("TERM", "xterm")
+    watch = servers.start("status", servers.address, "--watch", *flags)
+    watch.logged(first)
     servers.dispatcher.kill()
     watch.logged("no dispatcher answers")
     watch.process.send_signal(signal.SIGINT)

@@ -58,6 +58,24 @@ def test_a_spike_is_traced_to_its_stage_and_record_with_the_bytes_that_the_train
     assert (pixels == (255, 0, 255)).all(axis=2).sum() == 128 * 96
 
 
+def test_awkward_records_are_watched_without_changing_a_byte(tmp_path):
+    flags = [f"--save={tmp_path / 'b.npz'}", f"--contact-sheet={tmp_path / 's.png'}"]
+    result = debug("tests.support.pipelines:awkward", "--step=0", *flags)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"^NaN .*", result.stdout, re.MULTILINE) == [
+        "NaN first in map(load), field sample/price, record 1",
+        "NaN also in map(logarithm), field price, record 3",
+    ]
+    assert re.search(r"map\(load\) +other +<object> .* \? +\?\n", result.stdout)
+    assert re.search(r"map\(logarithm\) +tokens +int64 +4 x \(300,\)", result.stdout)
+    saved, (batch,) = np.load(tmp_path / "b.npz"), fl.Loader(pipelines.awkward())
+    assert [saved[f"image/{row}"].tobytes() for row in range(4)] == [
+        image.tobytes() for image in batch["image"]
+    ]
+    assert not any(name.startswith("note") for name in saved)
+    assert Image.open(tmp_path / "s.png").width > 2 * 128
+
+
 def test_one_rank_and_padding(tmp_path):
     result = debug(SPIKING, "--step=5", "--rank=0", "--world-size=2", f"--save={tmp_path / 'b.npz'}")
     assert re.findall(r"Records: \d+ \d+ \d+\(pad\) \d+\(pad\)\n", result.stdout)
@@ -76,6 +94,11 @@ def test_a_failing_step_shows_how_far_it_got():
     result = debug("tests.support.pipelines:failing", "--step=3")
     assert result.returncode == 1
     assert "Records: 12 13 14 15" in result.stdout
+    assert re.findall(r"^(\S+) +value +int64 +(\d) x", result.stdout, re.M) == [
+        ("source(range)", "2"),
+        ("map(explode)", "1"),
+    ]
+    assert "No NaN" not in result.stdout
     assert "stage map(explode) failed on record 13" in result.stderr.splitlines()[-1]
 
 
@@ -86,6 +109,7 @@ def test_a_failing_step_shows_how_far_it_got():
             [SPIKING, "--step=14"],
             "an epoch has 6 steps, counted from 0; step 14 of the whole run is --epoch 2 --step 2",
         ),
+        ([SPIKING, "--step=0", "--repeat", "--epoch=3"], "leave --epoch out"),
         ([SPIKING, "--step=0", "--rank=1"], "--rank must be at most 0"),
         ([SPIKING, "--step=0", "--dump=tests"], "needs a new or empty folder"),
         ([SPIKING, "--step=0", "--save=no/such/b.npz"], "cannot write no/such/b.npz"),

@@ -92,6 +92,29 @@ def test_a_step_that_is_longer_than_the_capture_still_shows(servers):
         assert "source(Remote)" in {event.name for event in events(capture(servers.address, 0.1))}
 
 
+def test_a_step_too_long_to_show_is_reported(servers):
+    servers.start_workers(1, "staged", args={"latency": 30})
+    with fl.Loader("train", service=servers.address, timeout=3) as loader:
+        with pytest.raises(fl.ServiceTimeoutError, match="step 0 of epoch 0"):
+            next(iter(loader))
+        (warning,) = capture(servers.address, 0.1).warnings
+    assert "no step of process 0" in warning
+
+
+def test_two_readers_of_one_rank_are_told_apart_and_a_full_ring_of_waits_is_reported(servers, monkeypatch):
+    monkeypatch.setattr("feedline.client.waits.MAX_WAITS", 2)
+    servers.start_workers(1, "staged", args=SLOW)
+    with training(servers.address), training(servers.address):
+        space = capture(servers.address, 1)
+    readers = {
+        name: {e.details["reader"] for e in events(space) if e.name == name}
+        for name in ("wait", "send", "collate")
+    }
+    assert readers["wait"] <= readers["send"] == readers["collate"]
+    assert len(readers["send"]) == 2
+    assert sum("kept only its last 2 waits" in warning for warning in space.warnings) == 2
+
+
 def test_dead_and_frozen_workers_are_named_and_left_out(servers):
     dead, frozen, half_frozen, well = servers.start_workers(4, "staged")
     ids = {worker["pid"]: worker["id"] for worker in servers.status()["workers"]}
@@ -205,7 +228,7 @@ def test_feedline_profile_writes_for_xprof_and_perfetto_with_no_framework(server
 
 
 def test_metrics_count_what_happened(servers):
-    (worker,) = servers.start_workers(1, "failing", "--measure-every=1")
+    (worker,) = servers.start_workers(1, "failing", "--measure-every=1", "--measure-after=0")
 
     def value(server, name, **labels):
         families = text_string_to_metric_families(server.get("/metrics")[1])
@@ -221,3 +244,4 @@ def test_metrics_count_what_happened(servers):
         wait_for(lambda: value(worker, "feedline_worker_failures_total") >= 1, "the failure")
         assert value(worker, "feedline_stage_wall_seconds_total", pipeline="train", stage="map(explode)") > 0
         assert value(servers.dispatcher, "feedline_workers") == 1
+        assert value(worker, "feedline_worker_memory_bytes") > 10 << 20

@@ -62,6 +62,12 @@ def test_slow_storage_and_the_advised_number_of_workers_ends_the_wait(servers):
         settled_verdict(servers, "trainer")
 
 
+def test_a_few_slow_records_are_not_taken_for_a_slow_network(servers):
+    servers.start_workers(3, "lumpy", "--measure-every=1")
+    with training(servers.address):
+        assert settled_verdict(servers, "uneven")["stage"] == "map(<lambda>)"
+
+
 def test_with_the_cost_model_off_the_workers_are_blamed_as_a_whole(servers, monkeypatch):
     monkeypatch.setenv("FEEDLINE_MEASURE_EVERY", "0")
     servers.start_workers(1, "staged", args={"latency": 0.01})

@@ -1,6 +1,8 @@
 """Pipelines that the tests' workers import."""
 
+import dataclasses
 import functools
+import io
 import os
 import random
 import signal
@@ -8,7 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 import feedline as fl
@@ -71,6 +72,8 @@ def pixels(*, size=64, batch=4, row_bytes=1 << 18, shuffle=True, mapped=False):
 
 
 def everything(index):
+    import ml_dtypes  # slow to import, and most workers here have no use for it
+
     return {
         "bfloat16": np.full((2, 3), index / 7, ml_dtypes.bfloat16),
         "nested": [np.int8(index), (None, f"é{index}\ud800", bytes([index]) * 300), {7: index / 3}],
@@ -214,7 +217,51 @@ def normalise(record, at):
 
 def spiking(*, at=17):
     """Record `at` turns to NaN and Inf in `normalise`."""
+    import ml_dtypes
+
     quiet = np.errstate(all="ignore")(normalise)
     pipeline = fl.source(range(42)).shuffle().map(photo).map(functools.partial(quiet, at=at))
     pipeline = pipeline.random_map(augment).batch(8, tail="pad", mask="valid")
     return pipeline.map(lambda batch: {**batch, "half": batch["image"].astype(ml_dtypes.bfloat16)})
+
+
+def lumpy():
+    return (
+        fl.source(range(10**6)).map(lambda index: pause(index, 0.6 if index % 100 == 0 else 0.001)).batch(2)
+    )
+
+
+@dataclasses.dataclass
+class Sample:
+    index: int
+    price: float
+
+
+def awkward():
+    """A missing value that is filled in, a real NaN, lazy images, and values that cannot be looked into."""
+    from PIL import Image
+
+    jpeg = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)).save(jpeg, "JPEG")
+
+    def load(index):
+        sample = Sample(index, np.nan if index == 1 else 2.0 - index)
+        return {"sample": sample, "image": Image.open(io.BytesIO(jpeg.getvalue())), "other": object()}
+
+    def impute(record):
+        record["image"].thumbnail((8 + record["sample"].index,) * 2)
+        return {"image": record["image"], "price": np.nan_to_num(record["sample"].price, nan=1.0)}
+
+    def logarithm(record):
+        with np.errstate(all="ignore"):
+            return {
+                **record,
+                "price": np.log(record["price"] + 0.5),
+                "tokens": list(np.arange(300)),
+                "note": None,
+            }
+
+    def columns(rows):
+        return {key: [row[key] for row in rows] for key in rows[0]}
+
+    return fl.source(range(4)).map(load).map(impute).map(logarithm).batch(4, collate=columns)

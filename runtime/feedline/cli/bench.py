@@ -1,7 +1,9 @@
 """`feedline bench`."""
 
 import json
+import sys
 import time
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -32,7 +34,8 @@ def bench(
     """Measure a pipeline's stages in this process, and say how many workers a step rate needs."""
     if rate is not None and not 0 < rate < 1e12:
         raise ConfigError(f"--rate must be a number of steps a second above zero, not {rate}")
-    costs = _measure(options.load_entrypoint(entrypoint, args, params), seconds)
+    with redirect_stdout(sys.stderr):  # what the pipeline prints is no part of the report
+        costs = _measure(options.load_entrypoint(entrypoint, args, params), seconds)
     kind, stage, cause = blame(costs)
     report: dict[str, Any] = {
         "steps": costs.steps,
@@ -65,7 +68,9 @@ def _measure(pipeline: "Pipeline", seconds: float) -> Costs:
     feed, plan = InProcessFeed(pipeline, model), Plan(pipeline.outline(), Reading(repeat=True))
     position = plan.after(Position(0, 0), len(feed.read(plan, Position(0, 0)).data))
     began, elapsed = time.monotonic(), -1.0
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as progress:
+    with Progress(
+        console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
+    ) as progress:
         task = progress.add_task("Measuring", total=seconds)
         while elapsed < seconds:
             position = plan.after(position, len(feed.read(plan, position).data))

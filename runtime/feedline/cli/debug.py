@@ -12,7 +12,8 @@ from feedline.pipeline.arguments import MAX_COUNT, whole_number
 from feedline.pipeline.plan import Plan, Position, Reading
 
 if TYPE_CHECKING:
-    from feedline.profiler.replay import FieldSummary, Replay
+    from feedline.profiler.replay import Replay
+    from feedline.profiler.summary import FieldSummary
 
 
 def debug(
@@ -34,6 +35,8 @@ def debug(
     ] = None,
 ) -> None:
     """Compute one step of a past run again, and show what each stage made of it."""
+    if repeat and epoch:
+        raise ConfigError("under --repeat, --step counts from the start of the run, so leave --epoch out")
     if rank is not None:
         whole_number(f"with --world-size {world_size}, --rank", rank, 0, world_size - 1)
     if dump and dump.exists() and not (dump.is_dir() and not any(dump.iterdir())):
@@ -51,7 +54,7 @@ def debug(
             f"[bold]Epoch {position.epoch}, step {step}, rank {each} of {world_size}", highlight=False
         )
         replays.append(replay(entrypoint, pipeline, plan, position, dump))
-        _show(console, replays[-1])
+        _show(console, replays[-1], [stage.name for stage in pipeline.batch_stages])
     for failed in replays:
         if failed.error:
             raise failed.error
@@ -77,31 +80,46 @@ def _position(plan: Plan, epoch: int, step: int) -> Position:
     return Position(epoch, step * plan.batch)
 
 
-def _show(console: Console, replay: "Replay") -> None:
-    from feedline.profiler.replay import summarise
+def _show(console: Console, replay: "Replay", batch_stages: list[str]) -> None:
+    from feedline.profiler.summary import origins, summarise
 
-    console.print(tables.text(f"Records: {' '.join(_captions(replay))}\n".rstrip()))
+    console.print(tables.text(f"Records: {' '.join(_captions(replay))}"))
     summaries = summarise(replay.recording)
     rows = [
-        (s.stage, s.field, s.dtype, s.shape, _number(s.low), _number(s.high), s.nans, s.infinities)
+        (
+            s.stage,
+            s.field,
+            s.dtype,
+            s.shape,
+            _number(s.low),
+            _number(s.high),
+            *((s.nans, s.infinities) if s.inspected else "??"),
+        )
         for s in summaries
     ]
     console.print(tables.table(("Stage", "Field", "Type", "Shape"), ("Min", "Max", "NaN", "Inf"), rows))
-    spoilt = next((s for s in summaries if s.nans or s.infinities), None)
-    console.print(
-        tables.text(_first_trouble(spoilt), "red") if spoilt else "No NaN or Inf.",
-        "",
-        sep="\n",
-        soft_wrap=True,
-    )
+    for index, origin in enumerate(found := origins(summaries)):
+        # A stage that gets the whole batch may have moved its rows.
+        records = None if origin.stage in batch_stages else replay.recording.records
+        console.print(
+            tables.text(_trouble(origin, "also" if index else "first", records), "red"), soft_wrap=True
+        )
+    if not found and not replay.error:
+        console.print(
+            "No NaN or Inf."
+            if all(s.inspected for s in summaries)
+            else "No NaN or Inf, but ? was not looked into."
+        )
+    console.print()
 
 
-def _first_trouble(summary: "FieldSummary") -> str:
+def _trouble(summary: "FieldSummary", turn: str, records: list[int] | None) -> str:
     what = " and ".join(name for name, count in (("NaN", summary.nans), ("Inf", summary.infinities)) if count)
-    records = summary.spoilt_records
-    where, others = f", record {records[0]}" if records else "", records[1:]
-    also = f" (also {', '.join(map(str, others))})" if others else ""
-    return f"{what} first in {summary.stage}, field {summary.field}{where}{also}"
+    places = [str(records[row] if records else row) for row in summary.spoilt_rows]
+    where = (
+        f", {'record' if records else 'row'}{'s' * (len(places) > 1)} {', '.join(places)}" if places else ""
+    )
+    return f"{what} {turn} in {summary.stage}, field {summary.field}{where}"
 
 
 def _number(value: float | None) -> str:
@@ -115,17 +133,15 @@ def _captions(replay: "Replay") -> list[str]:
 
 
 def _save(path: Path, replays: list["Replay"]) -> None:
-    from feedline.profiler.tensors import save_batch
+    from feedline.profiler.tensors import save_batches
 
     with options.writing(path):
-        save_batch(
-            path, {f"rank{each.rank}": each.data for each in replays} if replays[1:] else replays[0].data
-        )
+        save_batches(path, {f"rank{each.rank}/" if replays[1:] else "": each.fields() for each in replays})
 
 
 def _draw(path: Path, replays: list["Replay"]) -> None:
     from feedline.profiler.contact_sheet import find_images, save_contact_sheet
 
-    images = [image for each in replays for image in find_images(each.data, len(each.recording.records))]
+    images = [image for each in replays for image in find_images(each.fields(), len(each.recording.records))]
     with options.writing(path):
         save_contact_sheet(path, images, [caption for each in replays for caption in _captions(each)])

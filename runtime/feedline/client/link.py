@@ -41,6 +41,7 @@ class Endpoint:
 class Caller:
     """What a reader says on every connection."""
 
+    reader_id: str
     pipeline: str
     params: str
     device: str
@@ -147,6 +148,7 @@ class Link(threading.Thread):
         hello = data.Hello(
             protocol_version=frames.PROTOCOL_VERSION,
             worker_id=self.endpoint.worker_id,
+            reader_id=self._caller.reader_id,
             pipeline=self._caller.pipeline,
             params=self._caller.params,
         )

@@ -36,7 +36,7 @@ from feedline.wire import data_pb2 as data
 from feedline.wire.address import Address
 from feedline.wire.buffers import BufferPool
 from feedline.wire.layout import Chunk
-from feedline.wire.messages import decode_outline
+from feedline.wire.messages import decode_outline, reader_label
 from feedline.wire.rendezvous import RendezvousKey
 
 log = logging.getLogger("feedline")
@@ -66,11 +66,11 @@ class RemoteFeed:
         """The `cursor` is only read, for the dispatcher's status."""
         self._cursor = cursor
         self._options = options
-        self._caller = Caller(
-            options.pipeline, options.params, host_device("worker", place.rank), options.shared_memory
-        )
+        reader_id = secrets.token_hex(6)
+        device = host_device("worker", place.rank)
+        self._caller = Caller(reader_id, options.pipeline, options.params, device, options.shared_memory)
         self._report = control.Reader(
-            id=secrets.token_hex(8),
+            id=reader_id,
             job=options.job,
             pipeline=options.pipeline,
             rank=place.rank,
@@ -91,7 +91,7 @@ class RemoteFeed:
         self._expected: Position | None = None
         self._fatal: FeedlineError | None = None
         self._obstacle = f"the dispatcher at {options.service}"
-        self._waits = Waits(self._caller.device)
+        self._waits = Waits(reader_label(options.pipeline, reader_id))
         self._membership.start()
 
     # --- The trainer's thread
@@ -169,7 +169,9 @@ class RemoteFeed:
                     log.warning("Feedline has waited %.0f s for %s", now - began, self._awaited())
                     next_notice = now + _NOTICE_SECONDS
                 self._dispatch()
+                held_up = self._scheduler.buffered_bytes > 0
                 self._changed.wait(min(_TICK_SECONDS, deadline - now))
+                self._waits.held_up_seconds += held_up * (time.monotonic() - now)
         finally:
             self._waits.end(
                 self._plan, self._cursor.position, result.step_id if isinstance(result, Chunk) else 0
@@ -207,13 +209,16 @@ class RemoteFeed:
             report.parallelism = self._scheduler.parallelism
             report.epoch, report.row = self._cursor.position
             report.totals.steps, report.totals.wait_seconds = self._cursor.steps, self._waits.seconds
+            report.totals.held_up_seconds = self._waits.held_up_seconds
             return report
 
     def trace(self, start_ns: int, end_ns: int) -> XSpace:
         with self._changed:
             waits, overflowed = self._waits.spans(start_ns, end_ns)
         report = self._report
-        title = f"reader {report.job or report.id[:6]} rank {report.rank} of {report.pipeline}"
+        title = f"reader {reader_label(report.pipeline, report.id)}, {report.job} rank {report.rank}".replace(
+            "  ", " "
+        )
         return waits_trace(title, waits, overflowed, start_ns)
 
     def on_listing(self, listing: control.Listing, settled: bool) -> None:

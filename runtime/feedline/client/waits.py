@@ -16,11 +16,13 @@ _ROW = "trainer"
 class Waits:
     """Always on, since a reader hears of a capture only at its next heartbeat. The caller locks."""
 
-    def __init__(self, device: str) -> None:
-        self._device = device
+    def __init__(self, reader: str) -> None:
+        self._reader = reader
         self._recent: deque[tuple[int, int, Plan | None, Position, int]] = deque(maxlen=MAX_WAITS)
         self._total_ns = 0
         self._since: int | None = None
+        self.held_up_seconds = 0.0
+        """The part of the waiting in which later steps had already arrived."""
 
     @property
     def seconds(self) -> float:
@@ -42,7 +44,7 @@ class Waits:
         found = []
         for began, ended, plan, position, step_id in self._recent:
             if ended > start_ns and began < end_ns:
-                details: dict[str, str | int] = {"reader": self._device}
+                details: dict[str, str | int] = {"reader": self._reader}
                 if plan and step_id:
                     details |= {
                         "step_id": step_id,
@@ -52,7 +54,7 @@ class Waits:
                 found.append(Span(_ROW, "wait", began, ended, details))
         if self._since and self._since < end_ns:
             found.append(
-                Span(_ROW, "wait (unfinished)", self._since, time.monotonic_ns(), {"reader": self._device})
+                Span(_ROW, "wait (unfinished)", self._since, time.monotonic_ns(), {"reader": self._reader})
             )
         return found, len(self._recent) == MAX_WAITS and self._recent[0][0] > start_ns
 

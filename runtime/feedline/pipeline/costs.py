@@ -27,6 +27,7 @@ class StageCost:
     wall_seconds: float = 0.0
     cpu_seconds: float = 0.0
     bytes: int = 0
+    device_seconds: float = 0.0
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Costs:
             ours = self.stages.setdefault(name, StageCost())
             ours.wall_seconds += sign * theirs.wall_seconds
             ours.cpu_seconds += sign * theirs.cpu_seconds
+            ours.device_seconds += sign * theirs.device_seconds
             ours.bytes += sign * theirs.bytes
 
     def copy(self) -> "Costs":
@@ -61,7 +63,7 @@ class Costs:
         """Whether the stage's wall time is far above its CPU time, as with slow storage."""
         cost, cpu = self.stages[stage], sum(each.cpu_seconds for each in self.stages.values())
         queued = self.queued_seconds * cost.cpu_seconds / cpu if cpu > 0 else 0.0
-        return cost.wall_seconds > 2 * (cost.cpu_seconds + queued)
+        return cost.wall_seconds > 2 * (cost.cpu_seconds + cost.device_seconds + queued)
 
     def table(self) -> list[Mapping[str, str | float]]:
         """A row for each stage, in the pipeline's order, as plain JSON."""
@@ -74,6 +76,7 @@ class Costs:
                 "share": cost.wall_seconds / total,
                 "wall_seconds_per_step": cost.wall_seconds / self.steps,
                 "cpu_seconds_per_step": cost.cpu_seconds / self.steps,
+                "device_seconds_per_step": cost.device_seconds / self.steps,
                 "bytes_per_step": cost.bytes / self.steps,
             }
             for name, cost in self.stages.items()

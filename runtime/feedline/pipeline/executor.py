@@ -102,7 +102,7 @@ class Run:
 
         rows, first = self._locate(position, stacked or 1)
         if meter:
-            meter.passed(ORDER, None)
+            meter.spent(ORDER)
         if stacked:
             block = Block(self._function.stack(rows.records[first : first + stacked]), stacked=stacked)
         else:
@@ -122,10 +122,10 @@ class Run:
         # It ends before the step is handed on, so that a failure to publish fails the step.
         with debugger(self._executor.pipeline, self.info) as watcher:
             if meter:
-                meter.passed(DEBUG, None)
+                meter.spent(DEBUG)
             data = self._function.compute(rows, _Watched(meter, watcher) if meter else watcher)
         if meter:
-            meter.passed(DEBUG, None)
+            meter.spent(DEBUG)
         return Block(data, valid)
 
     def _stackable(self, position: Position) -> int:
@@ -164,7 +164,10 @@ class _Watched(Observer):
     def chose(self, records: Sequence[int]) -> None:
         self._watcher.chose(records)
 
+    def spent(self, stage: str) -> None:
+        self._meter.spent(stage)
+
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
         self._meter.passed(stage, value, record)
         self._watcher.passed(stage, value, record)
-        self._meter.passed(DEBUG, None)
+        self._meter.spent(DEBUG)

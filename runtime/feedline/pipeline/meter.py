@@ -1,6 +1,7 @@
 """Times a block's stages, for the cost model and for a capture."""
 
 import os
+from collections import defaultdict
 from time import monotonic_ns, thread_time_ns
 from typing import Any
 
@@ -15,12 +16,13 @@ _ITEMS_SIZED = 64
 
 
 class _Lap:
-    __slots__ = ("bytes", "calls", "cpu_ns", "slowest_ns", "slowest_record", "wall_ns")
+    __slots__ = ("bytes", "cpu_ns", "results", "slowest_ns", "slowest_record", "together", "wall_ns")
 
-    def __init__(self, size: int) -> None:
-        self.bytes = size  # of the first result, which stands for all
-        self.calls = self.wall_ns = self.cpu_ns = self.slowest_ns = 0
+    def __init__(self) -> None:
+        self.bytes = 0  # of the first result, which stands for all
+        self.results = self.wall_ns = self.cpu_ns = self.slowest_ns = 0
         self.slowest_record: int | None = None
+        self.together = False  # some of its time was no one record's
 
 
 class Meter(Observer):
@@ -37,20 +39,25 @@ class Meter(Observer):
         self._run = run
         self._model = model
         self._recorder = recorder
-        self._laps: dict[str, _Lap] = {}
+        self._laps = defaultdict[str, _Lap](_Lap)
         self._position, self._steps = position, steps
         if self._model:
             self._queued = _queued_ns()
             self._cpu = thread_time_ns()
         self._began = self._wall = monotonic_ns()
 
+    def spent(self, stage: str) -> None:
+        self._lap(stage, None).together = True
+
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
-        lap = self._laps.get(stage)
-        if lap is None:
-            lap = self._laps[stage] = _Lap(size_of(value) if self._model else 0)
-        now = monotonic_ns()
+        lap = self._lap(stage, record)
+        if self._model and not lap.results:
+            lap.bytes = size_of(value)
+        lap.results += 1
+
+    def _lap(self, stage: str, record: int | None) -> _Lap:
+        lap, now = self._laps[stage], monotonic_ns()
         elapsed, self._wall = now - self._wall, now
-        lap.calls += 1
         lap.wall_ns += elapsed
         if elapsed > lap.slowest_ns:
             lap.slowest_ns, lap.slowest_record = elapsed, record
@@ -58,11 +65,12 @@ class Meter(Observer):
             cpu = thread_time_ns()
             lap.cpu_ns += cpu - self._cpu
             self._cpu = cpu
+        return lap
 
     def finish(self) -> None:
         if self._model:
             stages = {
-                name: StageCost(lap.wall_ns / 1e9, lap.cpu_ns / 1e9, lap.bytes * lap.calls)
+                name: StageCost(lap.wall_ns / 1e9, lap.cpu_ns / 1e9, lap.bytes * lap.results)
                 for name, lap in self._laps.items()
             }
             self._model.add(Costs(self._steps, stages, (_queued_ns() - self._queued) / 1e9))
@@ -75,7 +83,7 @@ class Meter(Observer):
         made, start = [], self._began
         for name, lap in self._laps.items():
             own = details
-            if lap.slowest_record is not None:
+            if lap.slowest_record is not None and not lap.together:
                 own = {**details, "slowest_record": lap.slowest_record, "slowest_us": lap.slowest_ns // 1000}
             made.append(spans.Span(STAGES_ROW, name, start, start + lap.wall_ns, own))
             start += lap.wall_ns

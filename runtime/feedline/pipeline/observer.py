@@ -33,5 +33,8 @@ class Observer:
     def chose(self, records: Sequence[int]) -> None:
         """A step's records are about to be read."""
 
+    def spent(self, stage: str) -> None:
+        """The time since the last call went into `stage`, which has nothing to show for it."""
+
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
         """`stage` has just returned `value`, for one record or for the whole block."""

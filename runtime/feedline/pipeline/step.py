@@ -69,23 +69,22 @@ class StepFunction:
         if observer:
             observer.chose(indices)
         values = self._read_together(indices) or [_UNREAD] * len(indices)
+        if observer and values[0] is not _UNREAD:
+            observer.spent(source.name)  # on all the records together
         results = []
         for value, epoch, record, draw in zip(
             values, rows.epochs.tolist(), indices, rows.draws.tolist(), strict=True
         ):
             key, name = (seed, epoch, record, draw), source.name
             try:
-                # What was read in bulk has taken its time already, and that must not go to the seeding.
-                if observer and value is not _UNREAD:
-                    observer.passed(name, value, record)
                 if not self._records_pure:
                     seed_generators(key)
                     if observer:
-                        observer.passed(SEEDING, None)
+                        observer.spent(SEEDING)
                 if value is _UNREAD:
                     value = source.read(record)
-                    if observer:
-                        observer.passed(name, value, record)
+                if observer:
+                    observer.passed(name, value, record)
                 for stage in stages:
                     name = stage.name
                     value = stage.apply(value, key)

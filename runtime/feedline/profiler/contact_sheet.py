@@ -1,15 +1,14 @@
 """A batch's images side by side, each under its record's number."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from feedline.errors import ConfigError
 from feedline.pipeline.deferred import Array
-from feedline.profiler.tensors import named_arrays
+from feedline.profiler.tensors import Field
 
 _TILE = 128
 _CAPTION = 14
@@ -18,27 +17,24 @@ _CHANNELS = (1, 3, 4)
 _NOT_FINITE = (255, 0, 255)
 
 
-def find_images(batch: Any, rows: int) -> list[Array]:
-    """The largest image that each row has, as (height, width, channels)."""
-    if isinstance(batch, list) and len(batch) == rows and (ragged := [_largest(row, 0) for row in batch]):
-        found = [image for image in ragged if image is not None]
-        if len(found) == rows:
-            return [_channels_last(image) for image in found]
-    stacked = _largest(batch, 1)
-    if stacked is None or len(stacked) != rows:
+def find_images(fields: Mapping[str, Field], rows: int) -> list[Array]:
+    """The largest field that has an image for each row, as (height, width, channels)."""
+    candidates = []
+    for field in fields.values():
+        whole = field.arrays.get(None)
+        images = list(field.arrays.values()) if whole is None else list(whole) if whole.ndim > 2 else []
+        if len(images) == rows and all(map(_is_image, images)):
+            candidates.append(images)
+    if not candidates:
         raise ConfigError(
             "the batch has no images: no field is (rows, height, width), with or without channels"
         )
-    return [_channels_last(image) for image in stacked]
+    return [_channels_last(image) for image in max(candidates, key=lambda each: sum(i.size for i in each))]
 
 
-def _largest(value: Any, leading_axes: int) -> Array | None:
-    def is_image(array: Array) -> bool:
-        shape = array.shape[leading_axes:]
-        coloured = len(shape) == 3 and (shape[0] in _CHANNELS or shape[2] in _CHANNELS)
-        return array.size > 0 and array.dtype.kind not in "OUSMmc" and (len(shape) == 2 or coloured)
-
-    return max((a for _, a in named_arrays(value) if is_image(a)), key=lambda a: a.size, default=None)
+def _is_image(array: Array) -> bool:
+    coloured = array.ndim == 3 and (array.shape[0] in _CHANNELS or array.shape[2] in _CHANNELS)
+    return array.size > 0 and array.dtype.kind not in "OUSMmc" and (array.ndim == 2 or coloured)
 
 
 def _channels_last(image: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.errors import PipelineError
 from feedline.pipeline.builder import Pipeline
+from feedline.pipeline.deferred import Array
 from feedline.pipeline.observer import DEBUG, RunInfo
 from feedline.profiler.targets import Dump, FolderDump, StreamDump, parse_target
 from feedline.profiler.tensors import StepRecording
@@ -79,16 +80,18 @@ def publishing(
 
 def _publish_tensors(dumps: list[Dump], recording: StepRecording, nodes: dict[str, str]) -> None:
     """A field is one tensor for the whole step. If it is ragged, each row has an output slot."""
-    named = [(RECORDS_NODE, [np.array(recording.records, np.int64)])]
+    named: list[tuple[str, Mapping[int | None, Array]]] = [
+        (RECORDS_NODE, {0: np.array(recording.records, np.int64)})
+    ]
     for stage, fields in recording.stages.items():
         for field_name, field in zip(_node_names(fields, set()), fields.values(), strict=True):
-            stacked = field.stacked()
-            named.append((f"{nodes[stage]}/{field_name}", field.arrays if stacked is None else [stacked]))
+            stacked = field.stacked(len(recording.records))
+            named.append((f"{nodes[stage]}/{field_name}", field.arrays if stacked is None else {0: stacked}))
     for node, arrays in named if dumps else ():
-        for slot, array in enumerate(arrays):
+        for slot, array in arrays.items():
             tensor = encode_tensor(array)
             for dump in dumps:
-                dump.tensor(node, slot, tensor)
+                dump.tensor(node, slot or 0, tensor)
 
 
 def _node_names(names: Iterable[str], taken: set[str]) -> list[str]:

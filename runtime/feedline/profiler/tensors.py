@@ -1,33 +1,36 @@
 """What the stages of one step put out, as named arrays."""
 
+import dataclasses
 import fnmatch
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.pipeline.deferred import Array
-from feedline.pipeline.nest import MAX_DEPTH, FieldError, detach, to_plain
+from feedline.pipeline.nest import MAX_DEPTH, detach, to_plain
 from feedline.pipeline.observer import Observer
 
 
-@dataclass
+class Opaque(str):
+    """Stands for a value that was not looked into."""
+
+
+@dataclasses.dataclass
 class Field:
     """One leaf of one stage's output."""
 
-    # One array for each record, or, after collate, a single one for the batch.
-    arrays: list[Array] = field(default_factory=list)
-    records: list[int] = field(default_factory=list)
+    # By row. After collate a field is usually one array for all rows, and that is under None.
+    arrays: dict[int | None, Array] = dataclasses.field(default_factory=dict)
 
-    def stacked(self) -> Array | None:
-        """The whole step's values, unless they are ragged."""
-        if not self.records:
-            return self.arrays[0]
-        alike = len({(array.shape, array.dtype) for array in self.arrays}) == 1
-        return np.stack(self.arrays) if alike else None
+    def stacked(self, rows: int) -> Array | None:
+        """The whole step's values, unless they are ragged or some rows have none."""
+        if None in self.arrays:
+            return self.arrays[None]
+        alike = len({(array.shape, array.dtype) for array in self.arrays.values()}) == 1
+        return np.stack(list(self.arrays.values())) if alike and len(self.arrays) == rows else None
 
 
 class StepRecording(Observer):
@@ -41,6 +44,7 @@ class StepRecording(Observer):
         ]
         self.records: list[int] = []
         self.stages: dict[str, dict[str, Field]] = {}
+        self._rows_seen: dict[str, int] = {}
 
     def chose(self, records: Sequence[int]) -> None:
         self.records = list(records)
@@ -48,53 +52,106 @@ class StepRecording(Observer):
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
         if stage not in self.watched:
             return
+        if record is None:
+            leaves = _leaves(value, (), None, len(self.records))
+        else:
+            row = self._rows_seen[stage] = self._rows_seen.get(stage, -1) + 1
+            leaves = _leaves(value, (), row, 0)
         fields = self.stages.setdefault(stage, {})
-        for name, array in named_arrays(value):
-            entry = fields.setdefault(name, Field())
-            entry.arrays.append(array)
-            entry.records += [] if record is None else [record]
+        for name, leaf_row, array in leaves:
+            fields.setdefault(name, Field()).arrays[leaf_row] = array
 
 
-def named_arrays(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Array]]:
+def batch_fields(batch: Any, rows: int) -> dict[str, Field]:
+    recording = StepRecording(["batch"])
+    recording.chose(range(rows))
+    recording.passed("batch", batch)
+    return recording.stages["batch"]
+
+
+def _leaves(
+    value: Any, path: tuple[str, ...], row: int | None, rows: int
+) -> Iterator[tuple[str, int | None, Array]]:
     """A copy of each leaf under its path, such as `image` or `boxes/0`. Text comes as arrays of objects."""
-    if isinstance(value, Mapping) and len(path) < MAX_DEPTH:
-        for key, item in value.items():
-            yield from named_arrays(item, (*path, str(key)))
-    elif isinstance(value, list | tuple) and not _is_column(value) and len(path) < MAX_DEPTH:
-        for index, item in enumerate(value):
-            yield from named_arrays(item, (*path, str(index)))
-    else:
-        yield "/".join(path) or "value", _to_array(value)
+    parts = _parts(value) if len(path) < MAX_DEPTH else None
+    if parts is None:
+        array = _to_array(value)
+        if not array.dtype.names:
+            yield "/".join(path) or "value", row, array
+            return
+        parts = [(name, array[name]) for name in array.dtype.names]
+    # A tuple at the top is (images, labels), however many rows there are.
+    ragged = row is None and len(parts) == rows and isinstance(value, list | tuple if path else list)
+    for index, (name, part) in enumerate(parts):
+        yield from _leaves(part, path, index, rows) if ragged else _leaves(part, (*path, name), row, rows)
 
 
-def _is_column(items: list[Any] | tuple[Any, ...]) -> bool:
-    kinds = set(map(type, items))
-    return isinstance(items, list) and (kinds <= {bool, int, float} or kinds <= {str, bytes, type(None)})
+def _parts(value: Any) -> list[tuple[str, Any]] | None:
+    if isinstance(value, Mapping):
+        return [(str(key), item) for key, item in value.items()]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple) and not _is_text(value) and _numeric_shape(value, 4) is None:
+        return [(str(index), item) for index, item in enumerate(value)]
+    return None
+
+
+def _is_text(items: Sequence[Any]) -> bool:
+    return bool(items) and all(item is None or isinstance(item, str | bytes) for item in items)
+
+
+def _numeric_shape(value: Any, depth: int) -> tuple[int, ...] | None:
+    """That of a number, or of lists of numbers that form a rectangle."""
+    if isinstance(value, int | float | np.number | np.bool_):
+        return ()
+    if not (depth and isinstance(value, list | tuple)):
+        return None
+    first, *others = {_numeric_shape(item, depth - 1) for item in value} or {()}
+    return None if others or first is None else (len(value), *first)
 
 
 def _to_array(leaf: Any) -> Array:
+    # Looking at a PIL image that is not decoded yet would decode it, and a later thumbnail() would differ.
+    if hasattr(leaf, "getbands") and getattr(leaf, "tile", None):
+        return _opaque(f"{leaf.mode} image of {leaf.width} x {leaf.height}, not decoded yet")
     try:
         plain = detach(to_plain(leaf))
-    except FieldError:
-        plain = f"<{type(leaf).__qualname__}>"
-    first = plain[0] if isinstance(plain, list) and plain else plain
-    # NumPy's own string dtypes would strip trailing zero bytes.
-    return np.array(plain, object) if first is None or isinstance(first, str | bytes) else np.asarray(plain)
+        # NumPy's own string dtypes would strip trailing zero bytes.
+        return np.array(
+            plain, object if _is_text(plain if isinstance(plain, list | tuple) else [plain]) else None
+        )
+    except Exception:  # anything may pass between stages, and watching must not fail the step
+        return _opaque(type(leaf).__qualname__)
 
 
-def save_batch(path: Path, batch: Any) -> None:
-    """As an .npz file that loads without pickle."""
-    arrays: dict[str, Array] = {}
-    for name, array in named_arrays(batch):
-        if array.dtype.hasobject and any(isinstance(item, bytes) for item in array.flat):
-            # NumPy's byte strings lose trailing zeros.
-            arrays |= {
-                f"{name}/{row}": np.frombuffer(item or b"", np.uint8) for row, item in enumerate(array.flat)
-            }
-        else:
-            arrays[name] = array.astype(str) if array.dtype.hasobject else array
+def _opaque(description: str) -> Array:
+    array = np.empty((), object)
+    array[()] = Opaque(f"<{description}>")
+    return array
+
+
+def save_batches(path: Path, batches: Mapping[str, dict[str, Field]]) -> None:
+    """As an .npz file that loads without pickle. Each batch's names begin with its key."""
     # np.savez would take a field named "file" for its own argument.
     with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+        for prefix, fields in batches.items():
+            for name, field in fields.items():
+                for row, array in field.arrays.items():
+                    for key, plain in _without_objects(
+                        prefix + (name if row is None else f"{name}/{row}"), array
+                    ):
+                        with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                            np.lib.format.write_array(member, plain, allow_pickle=False)
+
+
+def _without_objects(name: str, array: Array) -> Iterator[tuple[str, Array]]:
+    if not array.dtype.hasobject:
+        yield name, array
+    elif all(isinstance(item, str) for item in array.flat):
+        yield name, array.astype(str)
+    else:
+        # An entry for each item: None is left out, and NumPy's byte strings would lose trailing zeros.
+        for index, item in enumerate(array.flat):
+            if item is not None:
+                plain = np.frombuffer(item, np.uint8) if isinstance(item, bytes) else np.array(item)
+                yield f"{name}/{index}" if array.ndim else name, plain

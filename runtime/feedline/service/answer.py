@@ -38,14 +38,17 @@ class Outgoing:
 
 class Answer:
     def __init__(
-        self, request: data.Request, executor: Executor, buffers: BufferPool, slots: SlotWriter | None
+        self,
+        request: data.Request,
+        reader: str,
+        executor: Executor,
+        buffers: BufferPool,
+        slots: SlotWriter | None,
     ) -> None:
         self._key = RendezvousKey.parse(request.key)
         self._start = Position(self._key.frame, self._key.iteration)
         self._plan = _checked_plan(executor.pipeline.outline(), request, self._start)
-        self._run = executor.run(
-            self._plan, self._start, request.steps, self._key.step_id, self._key.dst_device
-        )
+        self._run = executor.run(self._plan, self._start, request.steps, self._key.step_id, reader)
         self._byte_limit = request.byte_limit
         self._stable = executor.pipeline.pure
         self._buffers = buffers
@@ -91,7 +94,7 @@ class Answer:
         now, region = time.monotonic_ns(), "shared memory" if self._slot else "send buffer"
         common: spans.Details = {
             "step_id": self._key.step_id,
-            "reader": self._key.dst_device,
+            "reader": self._run.info.reader,
             "region": region,
         }
         for index, (_, leaf) in enumerate(block.leaves[:_MOST_ANNOTATED_ARRAYS]):

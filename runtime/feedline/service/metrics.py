@@ -35,6 +35,7 @@ def worker_metrics(worker: control.Worker) -> Iterator[Metric]:
         ("processes", "Processes that the worker should have.", worker.address.processes),
         ("ready_processes", "Processes that have loaded the pipelines.", worker.ready_processes),
         ("restarts_total", "Processes that died and were started again.", worker.restarts),
+        ("memory_bytes", "Resident memory of the processes together.", worker.memory_bytes),
         ("steps_total", "Steps computed.", worker.totals.steps),
         ("bytes_total", "Bytes of the steps computed.", worker.totals.bytes),
         ("failures_total", "Steps that a stage failed on.", worker.totals.failures),
@@ -45,7 +46,12 @@ def worker_metrics(worker: control.Worker) -> Iterator[Metric]:
     costs = sorted(worker.totals.costs.items())
     measured = [((pipeline,), each.steps) for pipeline, each in costs]
     yield _family("measured_steps_total", "Steps that the cost model measured.", "pipeline", measured)
-    for field, meaning in (("wall_seconds", "Wall time"), ("cpu_seconds", "CPU time"), ("bytes", "Output")):
+    for field, meaning in (
+        ("wall_seconds", "Wall time"),
+        ("cpu_seconds", "CPU time"),
+        ("device_seconds", "GPU time"),
+        ("bytes", "Output"),
+    ):
         samples = [
             ((name, stage.name), getattr(stage, field)) for name, each in costs for stage in each.stages
         ]

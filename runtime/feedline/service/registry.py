@@ -41,7 +41,12 @@ class _Entry(Generic[Member]):
             return max(0.0, float(getattr(last.totals, name) - getattr(first.totals, name)) / (ended - began))
 
         return control.Rates(
-            steps=rate("steps"), bytes=rate("bytes"), busy=rate("busy_seconds"), wait=rate("wait_seconds")
+            steps=rate("steps"),
+            bytes=rate("bytes"),
+            busy=rate("busy_seconds"),
+            wait=rate("wait_seconds"),
+            held_up=rate("held_up_seconds"),
+            send=rate("send_seconds"),
         )
 
     def recent_costs(self) -> dict[str, control.Costs]:

@@ -24,7 +24,7 @@ from feedline.wire import data_pb2 as data
 from feedline.wire import frames, transports
 from feedline.wire.buffers import BufferPool
 from feedline.wire.channel import Channel
-from feedline.wire.messages import encode_error, encode_outline
+from feedline.wire.messages import encode_error, encode_outline, reader_label
 from feedline.wire.rendezvous import RendezvousKey
 from feedline.wire.slots import SlotWriter
 
@@ -49,6 +49,7 @@ class ProcessContext:
     runnable: "queue.SimpleQueue[Session | None]" = field(default_factory=queue.SimpleQueue)
     buffers: BufferPool = field(default_factory=lambda: BufferPool(spare=4))
     totals: control.Totals = field(default_factory=control.Totals)
+    totals_lock: threading.Lock = field(default_factory=threading.Lock)  # among the sending threads
 
 
 class Session:
@@ -59,6 +60,7 @@ class Session:
         self._slots = SlotWriter() if self._channel.is_local else None
         self._executor: Executor | None = None
         self._turns: Iterator[list[Outgoing]] | None = None
+        self._reader = ""
         self._warned = False
 
         self._changed = threading.Condition()
@@ -130,6 +132,7 @@ class Session:
         if hello.worker_id != context.worker_id:
             raise UnavailableError(f"this address now belongs to worker {context.worker_id}")
         self._executor, code_version = context.catalog.open(hello.pipeline, hello.params)
+        self._reader = reader_label(hello.pipeline, hello.reader_id)
         welcome = data.Welcome(
             protocol_version=min(hello.protocol_version, frames.PROTOCOL_VERSION),
             device=context.device,
@@ -145,7 +148,7 @@ class Session:
         if request.isolate:
             self._send(Outgoing(data.WorkerFrame(started=data.Started(key=request.key))))
             self._flush()
-        yield from Answer(request, executor, self._context.buffers, self._slots).turns()
+        yield from Answer(request, self._reader, executor, self._context.buffers, self._slots).turns()
         if request.isolate:
             self._flush()
 
@@ -236,6 +239,8 @@ class Session:
             frame = self._outbox[0]
         began = time.monotonic_ns()
         self._channel.send(frame.header, frame.payload, frame.fd)
+        with self._context.totals_lock:
+            self._context.totals.send_seconds += (time.monotonic_ns() - began) / 1e9
         if (recorder := spans.recorder) and frame.steps:
             recorder.add(self._send_span(frame, began))
         with self._changed:
@@ -249,7 +254,7 @@ class Session:
         key = RendezvousKey.parse(message.key)
         details: spans.Details = {
             "step_id": key.step_id,
-            "reader": key.dst_device,
+            "reader": self._reader,
             "key": message.key,
             "steps": frame.steps,
             "bytes": frame.nbytes,

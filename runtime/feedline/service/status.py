@@ -25,12 +25,15 @@ def status_document(status: control.ServiceStatus, dispatcher_host: str) -> dict
 def _diagnosis(status: control.ServiceStatus, pipeline: str) -> dict[str, Any]:
     workers = [e for e in status.workers if pipeline in e.worker.pipelines and not e.worker.draining]
     readers = [
-        ReaderLoad(e.rates.steps, min(1.0, e.rates.wait), e.reader.parallelism)
+        ReaderLoad(e.rates.steps, min(1.0, e.rates.wait), e.reader.parallelism, e.rates.held_up)
         for e in status.readers
         if e.reader.pipeline == pipeline
     ]
     pool = PoolLoad(
-        len(workers), sum(e.worker.address.processes for e in workers), sum(e.rates.busy for e in workers)
+        len(workers),
+        sum(e.worker.address.processes for e in workers),
+        sum(e.rates.busy for e in workers),
+        sum(e.rates.send for e in workers),
     )
     costs = sum_costs(e.recent_costs[pipeline] for e in workers if pipeline in e.recent_costs)
     return {"verdict": dataclasses.asdict(judge(readers, pool, costs)), "stages": costs.table()}

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from feedline.errors import FeedlineError
 from feedline.service.environment import PROCESS_ENVIRONMENT
@@ -105,6 +106,10 @@ class Supervisor:
         with self._lock:
             return _sum([self._past_totals, *(child.totals for child in self._children.values())])
 
+    def memory_bytes(self) -> int:
+        with self._lock:
+            return sum(_resident_bytes(child.process.pid) for child in self._children.values())
+
     def tracers(self) -> dict[int, Callable[[socket.socket], None]]:
         with self._lock:
             return {index: partial(child.adopt, purpose=FOR_TRACE) for index, child in self._children.items()}
@@ -156,11 +161,18 @@ class Supervisor:
         self._restart_at[index] = time.monotonic() + (0 if child.ready else backoff.next_delay())
 
 
+def _resident_bytes(pid: int) -> int:
+    with suppress(OSError):
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
 def _sum(parts: list[control.Totals]) -> control.Totals:
     return control.Totals(
         steps=sum(part.steps for part in parts),
         bytes=sum(part.bytes for part in parts),
         busy_seconds=sum(part.busy_seconds for part in parts),
+        send_seconds=sum(part.send_seconds for part in parts),
         failures=sum(part.failures for part in parts),
         costs={
             name: encode_costs(sum_costs(part.costs[name] for part in parts if name in part.costs))

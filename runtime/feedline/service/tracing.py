@@ -91,6 +91,11 @@ def trace_process(sock: socket.socket, worker_id: str, index: int, activity: Cal
                 f"process {index} of worker {worker_id} dropped {recorder.dropped} events after its first "
                 f"{request.max_events}; take a shorter capture"
             )
+        if name == BUSY and not _has_a_step(recorder) and not recorder.full:
+            space.warnings.append(
+                f"no step of process {index} of worker {worker_id} began and ended within the capture; "
+                "take one that is twice as long as a step"
+            )
         channel.send(space)
 
 
@@ -98,9 +103,11 @@ def _worth_waiting(activity: Activity, recorder: spans.Recorder, request: data.T
     """A step shows only if it begins and ends while we record, and it may be longer than the capture."""
     if activity.name != BUSY or recorder.full:
         return False
-    return activity.since_ns < request.end_ns or not any(
-        "executor_step" in s.details for s in recorder.spans[-99:]
-    )
+    return activity.since_ns < request.end_ns or not _has_a_step(recorder)
+
+
+def _has_a_step(recorder: spans.Recorder) -> bool:
+    return any("executor_step" in span.details for span in reversed(recorder.spans))
 
 
 def _sleep_until(when_ns: int, sock: socket.socket) -> None:

@@ -15,7 +15,9 @@ TARGET_BUSY = 0.9
 # Past this the trainer does next to nothing itself, so its demand cannot be told from its waiting.
 _MOST_WAIT = 0.98
 
-Kind = Literal["idle", "no workers", "trainer", "network", "storage", "stage", "workers"]
+Kind = Literal[
+    "idle", "no workers", "trainer", "connecting", "network", "uneven", "storage", "stage", "workers"
+]
 
 
 class ReaderLoad(NamedTuple):
@@ -23,12 +25,15 @@ class ReaderLoad(NamedTuple):
     waiting: float
     parallelism: int
     """How many processes it can keep at work."""
+    held_up: float = 0.0
+    """The share of its time in which it waits for one step while later ones have arrived."""
 
 
 class PoolLoad(NamedTuple):
     workers: int
     processes: int
     busy_processes: float
+    sending_connections: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -46,23 +51,38 @@ def judge(readers: Sequence[ReaderLoad], pool: PoolLoad, costs: Costs) -> Verdic
         return Verdict("idle", "Nobody is reading.")
     # A loader that is open but not in use, as for validation, says nothing about the one that is.
     active = [reader for reader in readers if reader.steps_per_second or reader.waiting] or readers
-    waiting = sum(reader.waiting for reader in active) / len(active)
+    # Ranks move in step, so the others spend the worst one's wait in their collectives.
+    worst = max(active, key=lambda reader: reader.waiting)
+    waiting = worst.waiting
     if not pool.workers:
         return Verdict("no workers", "No worker offers this pipeline.", waiting)
 
+    if waiting < NEGLIGIBLE_WAIT and not any(reader.steps_per_second for reader in active):
+        return Verdict("trainer", "The trainer is connected, and takes no steps.", waiting)
     if waiting < NEGLIGIBLE_WAIT:
         needed = min(pool.workers, _workers_for(pool.busy_processes, pool))
         summary = f"The trainer sets the pace: it waits {waiting:.0%} of its time. {_count(needed)} would do."
         return Verdict("trainer", summary, waiting, workers_needed=needed)
 
     opening = f"Trainers wait {waiting:.0%} of their time"
+    if not worst.parallelism:
+        return Verdict(
+            "connecting", f"{opening} for a worker to accept a connection and build the pipeline.", waiting
+        )
     reach = sum(reader.parallelism for reader in active)
     busy = pool.busy_processes / max(1, min(pool.processes, reach))
+    kind, stage, cause = blame(costs)
+    # A slow link leaves steps out of order too, but it also keeps them from leaving the workers.
+    if busy < SATURATED and worst.held_up > waiting / 2 and pool.sending_connections < pool.busy_processes:
+        summary = (
+            f"{opening} for a few slow steps, while later ones are ready and the workers are only {busy:.0%} "
+            f"busy. Most of the time goes into {cause}. A trace names the slowest records."
+        )
+        return Verdict("uneven", summary, waiting, stage)
     if busy < SATURATED:
         summary = f"{opening} for the network: the workers are only {busy:.0%} busy, so more would not help."
         return Verdict("network", summary, waiting)
 
-    kind, stage, cause = blame(costs)
     needed_workers, advice = _advise(active, pool, reach)
     return Verdict(kind, f"{opening} for {cause}. {advice}", waiting, stage, needed_workers)
 
@@ -90,12 +110,11 @@ def _advise(readers: Sequence[ReaderLoad], pool: PoolLoad, reach: int) -> tuple[
             f"More workers would not help: the readers can keep only {reach} of the {pool.processes} "
             "processes at work. Raise prefetch_bytes if steps are large, or make them cheaper."
         )
-    # Without its waiting, a trainer would take 1 / (1 - waiting) times as many steps.
-    supply = sum(reader.steps_per_second for reader in readers)
-    demand = sum(reader.steps_per_second / (1 - min(reader.waiting, _MOST_WAIT)) for reader in readers)
-    if not supply or min(reader.waiting for reader in readers) >= _MOST_WAIT:
+    waiting = max(reader.waiting for reader in readers)
+    if waiting >= _MOST_WAIT or not any(reader.steps_per_second for reader in readers):
         return None, "They do almost nothing else, so their speed follows the number of workers."
-    needed = max(pool.workers + 1, _workers_for(pool.busy_processes * demand / supply, pool))
+    # Without its waiting, a job would take 1 / (1 - waiting) times as many steps.
+    needed = max(pool.workers + 1, _workers_for(pool.busy_processes / (1 - waiting), pool))
     return (
         needed,
         f"{_count(needed)} would end the wait; there {'is' if pool.workers == 1 else 'are'} {pool.workers}.",

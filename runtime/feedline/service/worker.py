@@ -123,4 +123,5 @@ class Worker:
             restarts=supervisor.restarts,
             draining=self._stop_requests > 0,
             totals=supervisor.totals(),
+            memory_bytes=supervisor.memory_bytes(),
         )

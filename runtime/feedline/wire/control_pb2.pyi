@@ -19,16 +19,18 @@ class Time(_message.Message):
 class Costs(_message.Message):
     __slots__ = ("steps", "stages", "queued_seconds")
     class Stage(_message.Message):
-        __slots__ = ("name", "wall_seconds", "cpu_seconds", "bytes")
+        __slots__ = ("name", "wall_seconds", "cpu_seconds", "bytes", "device_seconds")
         NAME_FIELD_NUMBER: _ClassVar[int]
         WALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
         CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
         name: str
         wall_seconds: float
         cpu_seconds: float
         bytes: int
-        def __init__(self, name: _Optional[str] = ..., wall_seconds: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., bytes: _Optional[int] = ...) -> None: ...
+        device_seconds: float
+        def __init__(self, name: _Optional[str] = ..., wall_seconds: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., bytes: _Optional[int] = ..., device_seconds: _Optional[float] = ...) -> None: ...
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     QUEUED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -38,7 +40,7 @@ class Costs(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Costs.Stage, _Mapping]]] = ..., queued_seconds: _Optional[float] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("steps", "bytes", "busy_seconds", "wait_seconds", "failures", "costs")
+    __slots__ = ("steps", "bytes", "busy_seconds", "wait_seconds", "failures", "costs", "held_up_seconds", "send_seconds")
     class CostsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,25 +54,33 @@ class Totals(_message.Message):
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     COSTS_FIELD_NUMBER: _ClassVar[int]
+    HELD_UP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SEND_SECONDS_FIELD_NUMBER: _ClassVar[int]
     steps: int
     bytes: int
     busy_seconds: float
     wait_seconds: float
     failures: int
     costs: _containers.MessageMap[str, Costs]
-    def __init__(self, steps: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., failures: _Optional[int] = ..., costs: _Optional[_Mapping[str, Costs]] = ...) -> None: ...
+    held_up_seconds: float
+    send_seconds: float
+    def __init__(self, steps: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., failures: _Optional[int] = ..., costs: _Optional[_Mapping[str, Costs]] = ..., held_up_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ...) -> None: ...
 
 class Rates(_message.Message):
-    __slots__ = ("steps", "bytes", "busy", "wait")
+    __slots__ = ("steps", "bytes", "busy", "wait", "held_up", "send")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
+    HELD_UP_FIELD_NUMBER: _ClassVar[int]
+    SEND_FIELD_NUMBER: _ClassVar[int]
     steps: float
     bytes: float
     busy: float
     wait: float
-    def __init__(self, steps: _Optional[float] = ..., bytes: _Optional[float] = ..., busy: _Optional[float] = ..., wait: _Optional[float] = ...) -> None: ...
+    held_up: float
+    send: float
+    def __init__(self, steps: _Optional[float] = ..., bytes: _Optional[float] = ..., busy: _Optional[float] = ..., wait: _Optional[float] = ..., held_up: _Optional[float] = ..., send: _Optional[float] = ...) -> None: ...
 
 class WorkerAddress(_message.Message):
     __slots__ = ("id", "host", "data_port", "processes")
@@ -85,7 +95,7 @@ class WorkerAddress(_message.Message):
     def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., data_port: _Optional[int] = ..., processes: _Optional[int] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("address", "control_port", "pid", "pipelines", "ready_processes", "restarts", "draining", "totals")
+    __slots__ = ("address", "control_port", "pid", "pipelines", "ready_processes", "restarts", "draining", "totals", "memory_bytes")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CONTROL_PORT_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +104,7 @@ class Worker(_message.Message):
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     address: WorkerAddress
     control_port: int
     pid: int
@@ -102,7 +113,8 @@ class Worker(_message.Message):
     restarts: int
     draining: bool
     totals: Totals
-    def __init__(self, address: _Optional[_Union[WorkerAddress, _Mapping]] = ..., control_port: _Optional[int] = ..., pid: _Optional[int] = ..., pipelines: _Optional[_Iterable[str]] = ..., ready_processes: _Optional[int] = ..., restarts: _Optional[int] = ..., draining: _Optional[bool] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
+    memory_bytes: int
+    def __init__(self, address: _Optional[_Union[WorkerAddress, _Mapping]] = ..., control_port: _Optional[int] = ..., pid: _Optional[int] = ..., pipelines: _Optional[_Iterable[str]] = ..., ready_processes: _Optional[int] = ..., restarts: _Optional[int] = ..., draining: _Optional[bool] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
     __slots__ = ("id", "job", "pipeline", "rank", "world_size", "epoch", "row", "connections", "totals", "parallelism")

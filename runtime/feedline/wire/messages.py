@@ -34,6 +34,11 @@ def json_text(value: Any, what: str) -> str:
     return text
 
 
+def reader_label(pipeline: str, reader_id: str) -> str:
+    """Step ids are each reader's own, so a trace names a step by this and the id."""
+    return f"{pipeline}/{reader_id[:32]}"
+
+
 def encode_outline(outline: Outline) -> data.Outline:
     return data.Outline(
         order=json.dumps(outline.order),
@@ -60,7 +65,8 @@ def encode_costs(costs: Costs) -> control.Costs:
 
 def decode_costs(message: control.Costs) -> Costs:
     stages = {
-        each.name: StageCost(each.wall_seconds, each.cpu_seconds, each.bytes) for each in message.stages
+        each.name: StageCost(each.wall_seconds, each.cpu_seconds, each.bytes, each.device_seconds)
+        for each in message.stages
     }
     return Costs(message.steps, stages, message.queued_seconds)
 

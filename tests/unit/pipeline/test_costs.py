@@ -1,4 +1,5 @@
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -53,18 +54,19 @@ def test_a_run_is_measured_by_the_count_that_it_took_before_it_started(order):
 
 def test_concurrent_runs_never_draw_the_same_number():
     executor, step_ids = Executor(pipelines.counting()), Counter(1)
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(8) as pool:
-            batches = pool.map(
-                lambda _: [start(executor, 1, step_ids.take()).info for _ in range(500)], range(8)
-            )
-            infos = [info for batch in batches for info in batch]
-    finally:
-        sys.setswitchinterval(interval)
-    assert sorted(info.count for info in infos) == list(range(4000))
-    assert sorted(info.step_id for info in infos) == list(range(1, 4001))
+
+    def switch_threads_at_each_line(frame, event, argument):
+        time.sleep(0)
+        return switch_threads_at_each_line if frame.f_code is Counter.take.__code__ else None
+
+    def draw(_):
+        sys.settrace(switch_threads_at_each_line)
+        return [start(executor, 1, step_ids.take()).info for _ in range(25)]
+
+    with ThreadPoolExecutor(8) as pool:
+        infos = [info for batch in pool.map(draw, range(8)) for info in batch]
+    assert sorted(info.count for info in infos) == list(range(200))
+    assert sorted(info.step_id for info in infos) == list(range(1, 201))
 
 
 def test_the_model_keeps_wall_time_cpu_time_and_bytes_for_each_stage():
