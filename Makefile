@@ -3,7 +3,7 @@ PYTHON ?= python3
 
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: help demo cluster-demo test lint format generate bench
+.PHONY: help demo cluster-demo test lint format generate bench bench-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -33,11 +33,16 @@ generate: .venv/installed ## Rewrite the protobuf modules, CRDs, manifests and A
 	$(DEV) hack/generate-protos
 	$(DEV) hack/generate-manifests
 
-bench: .venv/installed ## Measure delivery, start-up, memory and the cost of watching
+bench: .venv/installed ## Measure delivery, start-up, memory, stalls and the cost of watching
 	@$(DEV) python -m benchmarks.delivery
 	@$(DEV) python -m benchmarks.startup
 	@$(DEV) python -m benchmarks.memory
 	@$(DEV) python -m benchmarks.overhead
+	@$(DEV) python -m benchmarks.stall
+
+bench-gpu: .venv/installed ## Measure copies to an NVIDIA GPU, and the stall beside PyTorch's loader
+	@$(DEV) python -m pip install --quiet --disable-pip-version-check --editable '.[cuda]'
+	@$(DEV) python -m benchmarks.gpu
 
 .venv/installed: EXTRA := dev
 .venv-demo/installed: EXTRA := demo

@@ -4,6 +4,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.support.gpus"]
+
 settings.register_profile(
     "feedline", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.errors import (
     ConfigError,
+    DeviceError,
     FeedlineError,
     PipelineChangedError,
     PipelineError,
@@ -33,6 +34,7 @@ _LAZY = {
 
 __all__ = [
     "ConfigError",
+    "DeviceError",
     "FeedlineError",
     "Loader",
     "LocalService",

@@ -17,6 +17,10 @@ class PipelineChangedError(FeedlineError):
     """The service's pipeline is no longer the one that this reader began with."""
 
 
+class DeviceError(FeedlineError):
+    """A device is missing, is out of memory, or cannot hold an array."""
+
+
 class UnavailableError(FeedlineError):
     """A peer cannot be reached or cannot answer now. Trying again may help."""
 

@@ -40,6 +40,19 @@ recorder: Recorder | None = None
 """Read it as `spans.recorder`, once for each use: another thread may end the capture."""
 
 
+_thread = threading.local()
+
+
+def current_step() -> Details:
+    """What spans that this thread causes should say of their step."""
+    details: Details = getattr(_thread, "step", {})
+    return details
+
+
+def set_current_step(details: Details) -> None:
+    _thread.step = details
+
+
 @contextmanager
 def recording(capacity: int) -> Iterator[Recorder]:
     global recorder

@@ -3,6 +3,9 @@ import os
 import sys
 import threading
 
+import pytest
+
+import feedline as fl
 from tests.support.servers import feedline
 
 TRAINER = """
@@ -41,3 +44,22 @@ def test_a_bare_initialize_works_under_feedline_local_and_its_ranks_are_used():
         metadata.shutdown()
     assert result.returncode == 0, result.stderr
     assert requests == []
+
+
+def test_each_hosts_slice_becomes_its_part_of_one_global_array():
+    result = feedline(
+        *("local", "--pipeline=train=tests.support.pipelines:noisy", "--hosts=2", "--workers=1"),
+        *("--", sys.executable, "-m", "tests.support.jax_trainer"),
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"},
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("is satisfied") == 2
+
+
+def test_an_id_that_jax_would_wrap_is_refused():
+    import jax
+
+    batches = iter(fl.Loader(fl.source([1, 2**40]).batch(1), device=jax.devices()[0]))
+    assert next(batches).tolist() == [1]
+    with pytest.raises(fl.DeviceError, match=r"step 1 of epoch 0 .* do not fit JAX's int32"):
+        next(batches)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import readme
+from tests.support.gpus import SIMULATOR
 from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.timeout(900)
@@ -70,12 +71,30 @@ def test_the_readmes_example_runs_from_a_git_install_and_from_a_wheel(checkout, 
         ("delivery", ["--seconds=0.02", "--rounds=1"], 7),
         ("startup", ["--rounds=1"], 4),
         ("overhead", ["--seconds=0.02", "--rounds=2", "--only=Crop"], 1),
+        ("stall", ["--steps=2", "--rounds=1"], 3),
         ("memory", ["--steps=20", "--stall=0.1"], 4),
     ],
 )
 def test_the_benchmarks_run(name, flags, rows):
     output = run(sys.executable, "-m", f"benchmarks.{name}", *flags, cwd=ROOT)
     assert len(re.findall(r"^\| .*\d.* \|$", output.split("|---|")[-1], re.MULTILINE)) == rows
+
+
+def test_the_gpu_benchmark_runs_on_the_simulated_gpu():
+    flags = ["--seconds=0.01", "--steps=2", "--rounds=1", "--torch-device=cpu"]
+    output = run(
+        sys.executable,
+        "-m",
+        "benchmarks.gpu",
+        *flags,
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(SIMULATOR)},
+    )
+    assert re.findall(r"^\| ([^|]*) \| \d", output, re.MULTILINE) == [
+        "19 MB",
+        "Feedline",
+        "DataLoader, pin_memory",
+    ]
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -18,17 +18,12 @@ from feedline.service.gather import MAX_WORKERS
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
 from feedline.wire.rpc import Client, DispatcherClient
-from tests.support.servers import feedline
+from tests.support.servers import capture, feedline
 from tests.support.trainers import training
 from tests.support.waiting import wait_for
 
 SLOW = {"latency": 0.005}
 STAGES = {"source(Remote)", "map(crunch)", "random_map(augment)", "collate", "copy"}
-
-
-def capture(address, seconds=0.5, **fields):
-    with closing(Client(Address.parse(address))) as client:
-        return request_trace(client, ProfileRequest(duration_ms=round(1000 * seconds), **fields), 60)
 
 
 def refusal(address):

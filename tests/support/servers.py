@@ -13,9 +13,11 @@ from pathlib import Path
 
 import psutil
 
+from feedline.profiler.profiler_pb2 import ProfileRequest
+from feedline.profiler.service import request_trace
 from feedline.service.status import status_document
 from feedline.wire.address import Address
-from feedline.wire.rpc import DispatcherClient
+from feedline.wire.rpc import Client, DispatcherClient
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -115,3 +117,8 @@ class Servers:
         for server in self.started:
             server.kill()
             print(f"--- {server.process.args[3]} {server.pid}\n{server.log}")
+
+
+def capture(address, seconds=0.5, **fields):
+    with closing(Client(Address.parse(address))) as client:
+        return request_trace(client, ProfileRequest(duration_ms=round(1000 * seconds), **fields), 60)

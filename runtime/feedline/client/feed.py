@@ -8,7 +8,9 @@ from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.costs import CostModel
 from feedline.pipeline.executor import Block, Counter, Executor, Run
 from feedline.pipeline.nest import detach
+from feedline.pipeline.observer import COPY
 from feedline.pipeline.plan import Outline, Plan, Position
+from feedline.pipeline.step import stage_failure
 from feedline.wire.layout import Chunk
 
 
@@ -17,6 +19,9 @@ class Feed(Protocol):
 
     def read(self, plan: Plan, position: Position) -> Chunk:
         """One or more steps from `position` on. Cheapest when that is where the last call ended."""
+
+    def poll(self, plan: Plan, position: Position) -> Chunk | None:
+        """Like `read`, but None if that would wait for another process."""
 
     def stats(self) -> dict[str, Any]: ...
 
@@ -47,6 +52,8 @@ class InProcessFeed:
         self._run, self._expected = run, plan.after(position, len(chunk.data))
         return chunk
 
+    poll = read
+
     def stats(self) -> dict[str, Any]:
         return {"stages": self._executor.model.totals().table()}
 
@@ -62,5 +69,8 @@ class InProcessFeed:
 
 def _to_chunk(block: Block) -> Chunk:
     chunk = Chunk()
-    chunk.append(detach(block.data), block.valid, block.stacked)
+    try:
+        chunk.append(detach(block.data), block.valid, block.stacked)
+    except Exception as error:  # a GPU reports its failures when its results are fetched
+        raise stage_failure(error, COPY) from error
     return chunk

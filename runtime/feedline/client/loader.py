@@ -1,5 +1,6 @@
 """What a trainer iterates."""
 
+import functools
 import logging
 import os
 import time
@@ -9,13 +10,15 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline.client.cursor import Cursor
 from feedline.client.feed import Feed, InProcessFeed
+from feedline.client.placement import DeviceFeed, require_fit
 from feedline.client.ranks import Place, checked_place, find_place
 from feedline.client.remote import RemoteFeed, RemoteOptions
 from feedline.client.state import State, StateDict, decode_state, encode_state
+from feedline.devices.device import HOST, Device
+from feedline.devices.lookup import find_device, local_name
 from feedline.errors import ConfigError, FeedlineError
 from feedline.pipeline.arguments import MAX_COUNT, require_choice, whole_number
 from feedline.pipeline.builder import Pipeline
@@ -34,8 +37,8 @@ class Step:
     """One rank's part of a global batch."""
 
     data: Any
-    valid: NDArray[np.bool_]
-    """A mark for each row: False for padding."""
+    valid: Any
+    """A bool for each row, False for padding, in an array that is placed like the data."""
     epoch: int
     index: int
     """The step's number within its epoch, or within the whole run under `repeat`. `seek` takes it."""
@@ -50,8 +53,10 @@ class Loader:
         service: The dispatcher's `host:port`. By default `FEEDLINE_SERVICE`.
         params: Keyword-only parameters for the service's pipeline function, as JSON values.
         seed: Chooses the order and all augmentation. It must be the same on every rank.
-        rank, world_size: By default found at first use, from JAX, `torch.distributed` or the environment.
+        rank, world_size: By default found at first use, from `device`, the framework or the environment.
         repeat: Run on across epochs for ever, with no tail.
+        device: Where arrays arrive: `"cuda"` for CuPy, a `torch.device`, a `jax.Device`, or a JAX `Sharding`,
+            of which this host's rows become its part. By default they are NumPy arrays.
         transport: `"tcp"` turns shared memory off.
         timeout: Seconds to wait for a step before raising `ServiceTimeoutError`. None waits for ever.
         prefetch_bytes: About the most that is fetched ahead of the trainer.
@@ -68,6 +73,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         repeat: bool = False,
+        device: Any = None,
         transport: Literal["auto", "tcp"] = "auto",
         timeout: float | None = 600,
         prefetch_bytes: int = 512 << 20,
@@ -93,6 +99,9 @@ class Loader:
             self._origin = _in_process(pipeline, service, params)
         self._seed = whole_number("seed", seed, 0, 2**64 - 1)
         self._repeat = bool(repeat)
+        self._device_spec = (
+            HOST if device is None else local_name(device) if isinstance(device, str) else device
+        )
         self._place = checked_place("rank", rank, "world_size", world_size)
 
         self._cursor = Cursor()
@@ -155,6 +164,9 @@ class Loader:
         """For frameworks that call `loader.sampler.set_epoch`."""
         return _Sampler(self)
 
+    batch_sampler = None
+    """Lightning reads this of anything that has a `sampler`."""
+
     def seek(self, step: int) -> None:
         """Have the next loop begin at the step whose `Step.index` is `step`."""
         plan = self._ready_plan()
@@ -204,8 +216,13 @@ class Loader:
 
     # --- Internals
 
+    @functools.cached_property
+    def _device(self) -> Device:
+        """Found at first use, by when the trainer has chosen its current GPU."""
+        return find_device(self._device_spec)
+
     def _find_place(self) -> Place:
-        self._place = self._place or find_place()
+        self._place = self._place or find_place(self._device)
         return self._place
 
     def _open(self) -> Plan:
@@ -213,19 +230,25 @@ class Loader:
             self._require_open()
             place = self._find_place()
             if self._feed is None:
-                origin = self._origin
-                self._feed = (
-                    InProcessFeed(origin)
-                    if isinstance(origin, Pipeline)
-                    else RemoteFeed(origin, place, self._cursor)
-                )
+                self._feed = self._make_feed(place)
                 weakref.finalize(self, self._feed.close)
-            plan = self._plan = Plan(self._feed.outline(), Reading(self._seed, *place, self._repeat))
+            plan = Plan(self._feed.outline(), Reading(self._seed, *place, self._repeat))
+            require_fit(self._device, plan)
             if plan.rows and not plan.steps_from(0):
                 log.warning(
                     'tail="drop" leaves every epoch empty: %d rows, in batches of %d', plan.rows, plan.batch
                 )
+            self._plan = plan
         return self._plan
+
+    def _make_feed(self, place: Place) -> Feed:
+        device, origin = self._device, self._origin
+        feed = (
+            InProcessFeed(origin) if isinstance(origin, Pipeline) else RemoteFeed(origin, place, self._cursor)
+        )
+        if device == HOST:
+            return feed
+        return DeviceFeed(feed, device, feed.waits.copies.append if isinstance(feed, RemoteFeed) else None)
 
     def _ready_plan(self) -> Plan:
         plan = self._open()

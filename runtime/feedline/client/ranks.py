@@ -5,6 +5,8 @@ import os
 import sys
 from typing import NamedTuple
 
+from feedline.devices.device import Device
+from feedline.devices.jax_backend import JaxSharding
 from feedline.errors import ConfigError
 from feedline.pipeline.arguments import whole_number
 
@@ -18,14 +20,15 @@ class Place(NamedTuple):
     world_size: int
 
 
-def find_place() -> Place:
+def find_place(device: Device) -> Place:
     """From the first source that says anything."""
     if _says_yes("torch.utils.data", "get_worker_info"):
         log.warning(
             "each DataLoader worker with a Loader in it reads this rank's whole epoch; use num_workers=0"
         )
     return (
-        _from_jax()
+        _from_sharding(device)
+        or _from_jax()
         or _from_torch()
         or _from_environment("RANK", "WORLD_SIZE")
         or _from_environment("FEEDLINE_RANK", "FEEDLINE_WORLD_SIZE")
@@ -51,6 +54,15 @@ def _from_environment(rank_name: str, size_name: str) -> Place | None:
         return int(text) if text.isdecimal() else text or None
 
     return checked_place(rank_name, read(rank_name), size_name, read(size_name))
+
+
+def _from_sharding(device: Device) -> Place | None:
+    # One over this host's devices alone says nothing of the other hosts.
+    return (
+        Place(device.rank, device.world_size)
+        if isinstance(device, JaxSharding) and device.spans_hosts
+        else None
+    )
 
 
 def _from_jax() -> Place | None:

@@ -22,6 +22,7 @@ from feedline.client.waits import Waits, waits_trace
 from feedline.devices.names import host_device
 from feedline.errors import (
     ConfigError,
+    DeviceError,
     FeedlineError,
     PipelineChangedError,
     PipelineError,
@@ -91,7 +92,7 @@ class RemoteFeed:
         self._expected: Position | None = None
         self._fatal: FeedlineError | None = None
         self._obstacle = f"the dispatcher at {options.service}"
-        self._waits = Waits(reader_label(options.pipeline, reader_id))
+        self.waits = Waits(reader_label(options.pipeline, reader_id))
         self._membership.start()
 
     # --- The trainer's thread
@@ -102,18 +103,32 @@ class RemoteFeed:
 
     def read(self, plan: Plan, position: Position) -> Chunk:
         with self._trainers_turn():
-            # Forgotten until this call succeeds, so that a call after an error starts afresh.
-            expected, self._expected = self._expected, None
-            if position != expected:
-                self._plan = plan
-                self._scheduler.restart(plan, position)
-            answer = self._wait(self._scheduler.take)
-            if isinstance(answer, FeedlineError):
-                raise answer
-            self._expected = plan.after(position, len(answer.data))
-            self._report.totals.bytes += answer.nbytes
+            self._aim(plan, position)
+            return self._hand_over(self._wait(self._scheduler.take), plan, position)
+
+    def poll(self, plan: Plan, position: Position) -> Chunk | None:
+        with self._trainers_turn():
+            self._aim(plan, position)
+            if answer := self._fatal or self._scheduler.take():
+                return self._hand_over(answer, plan, position)
+            self._expected = position
             self._dispatch()
-            return answer
+            return None
+
+    def _aim(self, plan: Plan, position: Position) -> None:
+        # Forgotten until the call succeeds, so that one after an error starts afresh.
+        expected, self._expected = self._expected, None
+        if position != expected:
+            self._plan = plan
+            self._scheduler.restart(plan, position)
+
+    def _hand_over(self, answer: Chunk | FeedlineError, plan: Plan, position: Position) -> Chunk:
+        if isinstance(answer, FeedlineError):
+            raise answer
+        self._expected = plan.after(position, len(answer.data))
+        self._report.totals.bytes += answer.nbytes
+        self._dispatch()
+        return answer
 
     def stats(self) -> dict[str, Any]:
         with self._changed:
@@ -158,7 +173,7 @@ class RemoteFeed:
                     raise self._fatal.with_traceback(None)
                 if (result := ready()) is not None:
                     return result
-                self._waits.begin()
+                self.waits.begin()
                 now = time.monotonic()
                 if now >= deadline:
                     raise ServiceTimeoutError(
@@ -171,9 +186,9 @@ class RemoteFeed:
                 self._dispatch()
                 held_up = self._scheduler.buffered_bytes > 0
                 self._changed.wait(min(_TICK_SECONDS, deadline - now))
-                self._waits.held_up_seconds += held_up * (time.monotonic() - now)
+                self.waits.held_up_seconds += held_up * (time.monotonic() - now)
         finally:
-            self._waits.end(
+            self.waits.end(
                 self._plan, self._cursor.position, result.step_id if isinstance(result, Chunk) else 0
             )
 
@@ -208,13 +223,13 @@ class RemoteFeed:
             report.connections = len(self._open)
             report.parallelism = self._scheduler.parallelism
             report.epoch, report.row = self._cursor.position
-            report.totals.steps, report.totals.wait_seconds = self._cursor.steps, self._waits.seconds
-            report.totals.held_up_seconds = self._waits.held_up_seconds
+            report.totals.steps, report.totals.wait_seconds = self._cursor.steps, self.waits.seconds
+            report.totals.held_up_seconds = self.waits.held_up_seconds
             return report
 
     def trace(self, start_ns: int, end_ns: int) -> XSpace:
         with self._changed:
-            waits, overflowed = self._waits.spans(start_ns, end_ns)
+            waits, overflowed = self.waits.spans(start_ns, end_ns)
         report = self._report
         title = f"reader {reader_label(report.pipeline, report.id)}, {report.job} rank {report.rank}".replace(
             "  ", " "
@@ -318,7 +333,10 @@ class RemoteFeed:
             self._open.discard(link)
             self._scheduler.lose(link)
             # Once a worker has served this pipeline, another's refusal is that worker's problem.
-            refused = isinstance(error, ConfigError | PipelineError | ProtocolError) and self._outline is None
+            refused = (
+                isinstance(error, ConfigError | DeviceError | PipelineError | ProtocolError)
+                and self._outline is None
+            )
             if isinstance(error, FeedlineError) and (refused or isinstance(error, PipelineChangedError)):
                 self._fail(error)
             elif not link.retired:

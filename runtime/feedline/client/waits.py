@@ -19,6 +19,8 @@ class Waits:
     def __init__(self, reader: str) -> None:
         self._reader = reader
         self._recent: deque[tuple[int, int, Plan | None, Position, int]] = deque(maxlen=MAX_WAITS)
+        self.copies: deque[Span] = deque(maxlen=MAX_WAITS)
+        """Those to the trainer's device. Any thread may append."""
         self._total_ns = 0
         self._since: int | None = None
         self.held_up_seconds = 0.0
@@ -40,8 +42,9 @@ class Waits:
             self._since = None
 
     def spans(self, start_ns: int, end_ns: int) -> tuple[list[Span], bool]:
-        """The waits that overlap a capture, and whether earlier ones were forgotten."""
-        found = []
+        """The waits and copies that overlap a capture, and whether earlier ones were forgotten."""
+        copies = self.copies.copy()
+        found = [span for span in copies if span.end_ns > start_ns and span.start_ns < end_ns]
         for began, ended, plan, position, step_id in self._recent:
             if ended > start_ns and began < end_ns:
                 details: dict[str, str | int] = {"reader": self._reader}
@@ -56,9 +59,10 @@ class Waits:
             found.append(
                 Span(_ROW, "wait (unfinished)", self._since, time.monotonic_ns(), {"reader": self._reader})
             )
-        return found, len(self._recent) == MAX_WAITS and self._recent[0][0] > start_ns
+        overflowed = len(self._recent) == MAX_WAITS and self._recent[0][0] > start_ns
+        return found, overflowed or (len(copies) == MAX_WAITS and copies[0].start_ns > start_ns)
 
 
 def waits_trace(title: str, spans: list[Span], overflowed: bool, start_ns: int) -> XSpace:
-    warnings = [f"{title} kept only its last {MAX_WAITS} waits"] if overflowed else []
+    warnings = [f"{title} kept only its last {MAX_WAITS} waits or copies"] if overflowed else []
     return XSpace(planes=[build_plane(title, spans, start_ns)], warnings=warnings)

@@ -1,1 +1,4 @@
-"""Devices, and the names that Feedline knows them by."""
+"""Devices, tensors that may not be ready yet, and the copies between them.
+
+No framework is imported until one of its devices is asked for.
+"""

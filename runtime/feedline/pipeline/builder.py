@@ -7,13 +7,14 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from feedline.devices.lookup import find_device, local_name
 from feedline.errors import ConfigError
 from feedline.pipeline.arguments import require_choice, whole_number
 from feedline.pipeline.observer import COLLATE
 from feedline.pipeline.order import Order, Sampler
 from feedline.pipeline.plan import Outline, Tail
 from feedline.pipeline.sources import Source, open_source
-from feedline.pipeline.stages import Batching, Stage
+from feedline.pipeline.stages import Batching, Move, Stage
 
 
 def source(obj: Any, *, pure: bool = False) -> "Pipeline":
@@ -58,6 +59,17 @@ class Pipeline:
         index = sum(stage.random_index is not None for stage in self.stages)
         return self._then(Stage("random_map", fn, pure, index))
 
+    def to(self, device: str) -> "Pipeline":
+        """Move the batch to `"cuda"`, where later stages get CuPy arrays, or back to `"cpu"`.
+
+        A bare `"cuda"` spreads a worker's processes over its GPUs. What is not numbers stays on the host.
+        """
+        if not isinstance(device, str):
+            raise ConfigError(f'to takes a name such as "cuda"; give {device!r} to the Loader, as its device')
+        if not self.batching:
+            raise ConfigError("to must come after batch: a GPU is wasted on one record at a time")
+        return self._then(Stage("to", Move(local_name(device)), pure=True))
+
     def batch(
         self,
         size: int,
@@ -100,6 +112,12 @@ class Pipeline:
     def pure(self) -> bool:
         return self.source.pure and all(stage.pure for stage in self.stages)
 
+    def require_devices(self) -> None:
+        """Raise now, and say what is missing, if a stage's GPU is not to be had."""
+        for stage in self.batch_stages:
+            if stage.gpu:
+                find_device(stage.gpu)
+
     def outline(self) -> Outline:
         fingerprint, rows = self.order.fingerprint(), self.order.rows
         if self.batching is None:
@@ -118,6 +136,10 @@ class Pipeline:
     def _then(self, stage: Stage) -> "Pipeline":
         if namesakes := sum(name.partition("#")[0] == stage.name for name in self.stage_names):
             stage = replace(stage, suffix=f"#{namesakes + 1}")
+        if isinstance(stage.function, Move):
+            stage = replace(stage, gpu=stage.function.device if stage.function.device.kind == "GPU" else None)
+        elif self.batch_stages:
+            stage = replace(stage, gpu=self.batch_stages[-1].gpu)
         if self.batching:
             return replace(self, batch_stages=(*self.batch_stages, stage))
         return replace(self, record_stages=(*self.record_stages, stage))

@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.deferred import Array, Stack
+from feedline.devices.copies import to_host
+from feedline.devices.device import Array
+from feedline.devices.handle import TensorHandle
+from feedline.pipeline.deferred import Stack
 from feedline.pipeline.nest import FieldError, Path, to_plain
 
 _NUMBERS = (bool, int, float, complex, np.generic)
@@ -22,6 +25,8 @@ def is_stackable(dtype: np.dtype[Any]) -> bool:
 
 def _join(values: list[Any], path: Path) -> Any:
     kinds = set(map(type, values))
+    if TensorHandle in kinds:
+        return _join([to_host(value) if isinstance(value, TensorHandle) else value for value in values], path)
     if kinds == {int}:
         return _integers(values, path)
     if kinds == {dict}:

@@ -66,6 +66,7 @@ class Executor:
     def __init__(
         self, pipeline: Pipeline, model: CostModel | None = None, debugger: Debugger | None = None
     ) -> None:
+        pipeline.require_devices()
         self.pipeline = pipeline
         self.model = model or CostModel()
         self.debugger = debugger
@@ -166,6 +167,9 @@ class _Watched(Observer):
 
     def spent(self, stage: str) -> None:
         self._meter.spent(stage)
+
+    def ran_on_gpu(self, stage: str, gpu: str, nanoseconds: int) -> None:
+        self._meter.ran_on_gpu(stage, gpu, nanoseconds)
 
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
         self._meter.passed(stage, value, record)

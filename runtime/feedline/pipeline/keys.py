@@ -53,3 +53,8 @@ def global_seeds(row_key: tuple[int, ...]) -> tuple[int, int, int]:
     """
     python, numpy, torch = struct.unpack("<3Q", derive(b"globals", row_key, 24))
     return python, numpy, torch
+
+
+def gpu_seed(stage: int, row_key: tuple[int, ...]) -> int:
+    """The seed of `cupy.random` in the stage that is number `stage` after `batch`."""
+    return int.from_bytes(derive(b"gpu", (stage, *row_key), 8), "little")

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline import spans
 from feedline.pipeline.costs import CostModel, Costs, StageCost
-from feedline.pipeline.observer import Observer, RunInfo
+from feedline.pipeline.observer import COPY, Observer, RunInfo
 from feedline.pipeline.plan import Position
 
 STAGES_ROW = "stages"
@@ -16,11 +16,20 @@ _ITEMS_SIZED = 64
 
 
 class _Lap:
-    __slots__ = ("bytes", "cpu_ns", "results", "slowest_ns", "slowest_record", "together", "wall_ns")
+    __slots__ = (
+        "bytes",
+        "cpu_ns",
+        "device_ns",
+        "results",
+        "slowest_ns",
+        "slowest_record",
+        "together",
+        "wall_ns",
+    )
 
     def __init__(self) -> None:
         self.bytes = 0  # of the first result, which stands for all
-        self.results = self.wall_ns = self.cpu_ns = self.slowest_ns = 0
+        self.results = self.wall_ns = self.cpu_ns = self.device_ns = self.slowest_ns = 0
         self.slowest_record: int | None = None
         self.together = False  # some of its time was no one record's
 
@@ -36,11 +45,12 @@ class Meter(Observer):
         position: Position,
         steps: int,
     ) -> None:
-        self._run = run
         self._model = model
         self._recorder = recorder
         self._laps = defaultdict[str, _Lap](_Lap)
-        self._position, self._steps = position, steps
+        self._steps = steps
+        self._details = _step_details(run, position, steps) if recorder else {}
+        spans.set_current_step(self._details)
         if self._model:
             self._queued = _queued_ns()
             self._cpu = thread_time_ns()
@@ -48,6 +58,12 @@ class Meter(Observer):
 
     def spent(self, stage: str) -> None:
         self._lap(stage, None).together = True
+
+    def ran_on_gpu(self, stage: str, gpu: str, nanoseconds: int) -> None:
+        self._laps[stage].device_ns += nanoseconds
+        if self._recorder:
+            now = monotonic_ns()
+            self._recorder.add(spans.Span(f"kernels on {gpu}", stage, now - nanoseconds, now, self._details))
 
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
         lap = self._lap(stage, record)
@@ -68,9 +84,15 @@ class Meter(Observer):
         return lap
 
     def finish(self) -> None:
+        spans.set_current_step({})
+        if COPY in self._laps and any(lap.device_ns for lap in self._laps.values()):
+            # The way back from the GPU, in which this thread sleeps.
+            self._laps[COPY].device_ns = max(0, self._laps[COPY].wall_ns - self._laps[COPY].cpu_ns)
         if self._model:
             stages = {
-                name: StageCost(lap.wall_ns / 1e9, lap.cpu_ns / 1e9, lap.bytes * lap.results)
+                name: StageCost(
+                    lap.wall_ns / 1e9, lap.cpu_ns / 1e9, lap.bytes * lap.results, lap.device_ns / 1e9
+                )
                 for name, lap in self._laps.items()
             }
             self._model.add(Costs(self._steps, stages, (_queued_ns() - self._queued) / 1e9))
@@ -79,7 +101,7 @@ class Meter(Observer):
 
     def _spans(self) -> list[spans.Span]:
         """Records pass through the stages one by one. Each stage's time is shown in one piece."""
-        details = step_details(self._run, self._position, self._steps)
+        details = self._details
         made, start = [], self._began
         for name, lap in self._laps.items():
             own = details
@@ -90,7 +112,7 @@ class Meter(Observer):
         return made
 
 
-def step_details(run: RunInfo, position: Position, steps: int) -> spans.Details:
+def _step_details(run: RunInfo, position: Position, steps: int) -> spans.Details:
     return {
         "step_id": run.step_id,
         "executor_step": run.count,

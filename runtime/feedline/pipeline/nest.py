@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.deferred import Array, Deferred
-from feedline.pipeline.dtypes import extended_dtype
+from feedline.devices.copies import to_host
+from feedline.devices.device import Array
+from feedline.devices.handle import TensorHandle
+from feedline.devices.lookup import handle_if_on_gpu
+from feedline.devices.torch_backend import torch_to_numpy
+from feedline.pipeline.deferred import Deferred
 
 MAX_DEPTH = 32
 
@@ -26,8 +30,11 @@ class FieldError(ValueError):
 
 
 def to_plain(value: Any, path: Path = ()) -> Any:
-    """`value` in built-in containers and NumPy arrays, which is how it arrives from any transport."""
-    if type(value) in _PLAIN or isinstance(value, Deferred):
+    """`value` in built-in containers and NumPy arrays, which is how it arrives from any transport.
+
+    An array on a GPU stays there, as a handle, until it is sent or detached.
+    """
+    if type(value) in _PLAIN or isinstance(value, Deferred | TensorHandle):
         return value
     if len(path) > MAX_DEPTH:
         raise FieldError(path, f"is nested more than {MAX_DEPTH} deep")
@@ -56,6 +63,8 @@ def _plain_leaf(value: Any, path: Path) -> Any:
     for number in _NUMBERS:
         if isinstance(value, number):
             return number(value)
+    if on_gpu := handle_if_on_gpu(value):
+        return on_gpu
     if isinstance(value, np.ma.MaskedArray):
         raise FieldError(path, "is a masked array, which would lose its mask; return data and mask apart")
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
@@ -70,21 +79,15 @@ def _plain_leaf(value: Any, path: Path) -> Any:
 
 def _to_numpy(value: Any) -> Array:
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
-        return np.asarray(value)
-    # NumPy has no bfloat16 or float8 of its own, so PyTorch will not convert them.
-    name = str(value.dtype).removeprefix("torch.")
-    if not name.startswith(("bfloat16", "float8")):
-        return np.asarray(value.numpy(force=True))
-    bits = value.detach().view(torch.uint8 if value.element_size() == 1 else torch.int16)
-    array: Array = bits.numpy(force=True).view(extended_dtype(name))
-    return array
+    return torch_to_numpy(value) if torch and isinstance(value, torch.Tensor) else np.asarray(value)
 
 
 def detach(value: Any) -> Any:
     """A copy of a plain nest that shares no memory with it."""
     if isinstance(value, Deferred):
         return value.build()
+    if isinstance(value, TensorHandle):
+        return to_host(value).copy()
     if isinstance(value, np.ndarray | np.void):
         return value.copy()
     if isinstance(value, dict):

@@ -36,5 +36,8 @@ class Observer:
     def spent(self, stage: str) -> None:
         """The time since the last call went into `stage`, which has nothing to show for it."""
 
+    def ran_on_gpu(self, stage: str, gpu: str, nanoseconds: int) -> None:
+        """The stage's work has just ended on `gpu`, and took this long by CUDA's events."""
+
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
         """`stage` has just returned `value`, for one record or for the whole block."""

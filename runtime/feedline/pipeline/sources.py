@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.devices.device import Array
 from feedline.errors import ConfigError
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.collate import is_stackable
-from feedline.pipeline.deferred import Array, Take
+from feedline.pipeline.deferred import Take
 from feedline.pipeline.nest import unstack
 
 _ARRAY_TYPES = (np.ndarray, np.memmap)

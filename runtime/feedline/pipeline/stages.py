@@ -5,8 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.devices.lookup import find_device
+from feedline.devices.names import DeviceName
+from feedline.devices.nests import arrived, start_moving
 from feedline.errors import ConfigError
 from feedline.pipeline.keys import stage_generator
+from feedline.pipeline.nest import detach, to_plain
 from feedline.pipeline.plan import Tail
 
 
@@ -21,6 +25,8 @@ class Stage:
     random_index: int | None = None
     # Tells apart stages that would have one name, as two lambdas do.
     suffix: str = ""
+    # Where the batch is when the stage ends, if that is not the host.
+    gpu: DeviceName | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -42,6 +48,26 @@ class Stage:
         if self.random_index is None:
             return self.function(value)
         return self.function(value, stage_generator(self.random_index, row_key))
+
+
+@dataclass(frozen=True)
+class Move:
+    """The function of a `to` stage."""
+
+    device: DeviceName
+
+    @property
+    def __name__(self) -> str:
+        short = "cuda" if self.device.kind == "GPU" else "cpu"
+        return short if self.device.index is None else f"{short}:{self.device.index}"
+
+    def __call__(self, value: Any) -> Any:
+        plain = to_plain(value)
+        return (
+            detach(plain)
+            if self.device.kind == "CPU"
+            else arrived(start_moving(plain, find_device(self.device)))
+        )
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import PipelineError
+from feedline.devices.cupy_backend import CupyDevice
+from feedline.devices.lookup import find_device
+from feedline.errors import DeviceError, PipelineError
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.collate import collate
+from feedline.pipeline.keys import gpu_seed
 from feedline.pipeline.nest import FieldError, detach, to_plain
 from feedline.pipeline.observer import COLLATE, SEEDING, Observer
 from feedline.pipeline.plan import Plan
 from feedline.pipeline.rows import Rows
 from feedline.pipeline.seeding import borrowed_generators, seed_generators
 from feedline.pipeline.sources import ArraySource
-from feedline.pipeline.stages import Batching
+from feedline.pipeline.stages import Batching, Stage
 
 # A stray sys.exit() in a stage must not end the worker.
 USER_FAILURES = (Exception, SystemExit)
@@ -123,14 +126,29 @@ class StepFunction:
                 _add_mask(data, batching.mask, rows.positions < self._plan.rows)
             if observer:
                 observer.passed(name, data)
-            for stage in stages:
+            for index, stage in enumerate(stages):
                 name = stage.name
-                data = stage.apply(data, key)
+                data = (
+                    _apply_on_gpu(stage, index, data, key, observer) if stage.gpu else stage.apply(data, key)
+                )
                 if observer:
                     observer.passed(name, data)
             return to_plain(data)
         except USER_FAILURES as error:
             raise stage_failure(error, name, None, rows.records.tolist()) from error
+
+
+def _apply_on_gpu(
+    stage: Stage, index: int, data: Any, key: tuple[int, ...], observer: Observer | None
+) -> Any:
+    gpu = find_device(stage.gpu)
+    assert isinstance(gpu, CupyDevice)
+    # Timing makes the stage wait for its kernels, so only a watched step pays for it.
+    with gpu.running(None if stage.pure else gpu_seed(index, key), timed=observer is not None) as timing:
+        data = stage.apply(data, key)
+    if observer:
+        observer.ran_on_gpu(stage.name, str(gpu.name), timing[0])
+    return data
 
 
 def _add_mask(data: Any, field: str, valid: NDArray[np.bool_]) -> None:
@@ -147,7 +165,7 @@ def _add_mask(data: Any, field: str, valid: NDArray[np.bool_]) -> None:
 def stage_failure(
     error: BaseException, stage: str | None, record: int | None = None, batch: list[int] | None = None
 ) -> PipelineError:
-    reason = str(error) if isinstance(error, FieldError) else f"{type(error).__name__}: {error}"
+    reason = str(error) if isinstance(error, FieldError | DeviceError) else f"{type(error).__name__}: {error}"
     if batch:
         more = f" and {len(batch) - 8} more" if len(batch) > 8 else ""
         reason += f" (in the batch of records {', '.join(map(str, batch[:8]))}{more})"

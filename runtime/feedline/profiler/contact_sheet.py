@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from feedline.devices.device import Array
 from feedline.errors import ConfigError
-from feedline.pipeline.deferred import Array
 from feedline.profiler.tensors import Field
 
 _TILE = 128

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from feedline.devices.device import Array
 from feedline.errors import PipelineError
 from feedline.pipeline.builder import Pipeline
-from feedline.pipeline.deferred import Array
 from feedline.pipeline.observer import DEBUG, RunInfo
 from feedline.profiler.targets import Dump, FolderDump, StreamDump, parse_target
 from feedline.profiler.tensors import StepRecording

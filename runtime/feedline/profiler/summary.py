@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline.pipeline.deferred import Array
+from feedline.devices.device import Array
 from feedline.profiler.tensors import Field, Opaque, StepRecording
 
 

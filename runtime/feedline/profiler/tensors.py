@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.deferred import Array
+from feedline.devices.device import Array
 from feedline.pipeline.nest import MAX_DEPTH, detach, to_plain
 from feedline.pipeline.observer import Observer
 

@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 
 from feedline import spans
+from feedline.devices.lookup import spread_over_gpus
 from feedline.devices.names import host_device
 from feedline.errors import FeedlineError
 from feedline.pipeline.executor import Counter
@@ -158,6 +159,7 @@ def main(supervisor_fd: int) -> int:
     exit_with_parent(config.supervisor_pid)
     configure_logging(config.log_level, f"worker process {config.index}")
     sys.path[:0] = config.path
+    spread_over_gpus(config.index)
     device = host_device(f"feedline-{config.worker_id}", config.index)
     try:
         catalog = Catalog(config, device)

@@ -134,10 +134,12 @@ class Error(_message.Message):
         CONFIG: _ClassVar[Error.Kind]
         PIPELINE: _ClassVar[Error.Kind]
         PROTOCOL: _ClassVar[Error.Kind]
+        DEVICE: _ClassVar[Error.Kind]
     UNAVAILABLE: Error.Kind
     CONFIG: Error.Kind
     PIPELINE: Error.Kind
     PROTOCOL: Error.Kind
+    DEVICE: Error.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]

@@ -5,7 +5,7 @@ booleans, numbers and short strings stand for themselves, and everything else is
 
     ["dict", key, value, ...]    ["list", item, ...]    ["tuple", item, ...]    ["complex", real, imag]
     ["array", start, dtype, shape]    ["scalar", start, dtype]
-    ["bytes", start, size]    ["str", start, size]
+    ["bytes", start, size]    ["str", start, size]    ["dead"]
 
 `start` counts from the block's `offset` in the payload.
 """
@@ -18,12 +18,15 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from feedline.devices.device import Array
+from feedline.devices.dtypes import extended_dtype, is_extended
+from feedline.devices.handle import TensorHandle
 from feedline.errors import ProtocolError
-from feedline.pipeline.deferred import Array, Deferred
-from feedline.pipeline.dtypes import extended_dtype, is_extended
+from feedline.pipeline.deferred import Deferred
 from feedline.pipeline.executor import Block
 from feedline.pipeline.nest import MAX_DEPTH, unstack
 from feedline.wire.buffers import ALIGNMENT, Bytes
+from feedline.wire.tensors import DEAD, TensorMessage, device_tensor_to_message
 
 MAX_STEPS_PER_FRAME = 1 << 16
 
@@ -44,6 +47,10 @@ class FlatBlock:
         self.nodes = self._node(block.data), self._node(block.valid)
 
     def _node(self, value: Any) -> Any:
+        if isinstance(value, TensorHandle):
+            value = device_tensor_to_message(value)
+        if isinstance(value, TensorMessage):
+            return ["dead"] if value.is_dead else self._node(value.content)
         if isinstance(value, np.ndarray | Deferred):
             return ["array", self._place(value), _dtype_name(value.dtype), value.shape]
         if isinstance(value, dict):
@@ -137,6 +144,8 @@ class _BlockReader:
                 return self._array(start, "|u1", (size,)).tobytes()
             case ["str", start, size]:
                 return str(self._array(start, "|u1", (size,)).data, errors="surrogatepass")
+            case ["dead"]:
+                return DEAD
             case ["complex", real, imaginary]:
                 return complex(real, imaginary)
             case list() | dict():

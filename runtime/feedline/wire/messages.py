@@ -5,14 +5,25 @@ import json
 from collections.abc import Iterable
 from typing import Any, cast, get_args
 
-from feedline.errors import ConfigError, FeedlineError, PipelineError, ProtocolError, UnavailableError
+from feedline.errors import (
+    ConfigError,
+    DeviceError,
+    FeedlineError,
+    PipelineError,
+    ProtocolError,
+    UnavailableError,
+)
 from feedline.pipeline.costs import Costs, StageCost
 from feedline.pipeline.plan import Outline, Tail
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 
 _LONGEST_TEXT = 64 << 10
-_ERROR_KINDS = {data.Error.CONFIG: ConfigError, data.Error.PROTOCOL: ProtocolError}
+_ERROR_KINDS = {
+    data.Error.DEVICE: DeviceError,
+    data.Error.CONFIG: ConfigError,
+    data.Error.PROTOCOL: ProtocolError,
+}
 
 
 def json_object(text: str, what: str) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline.pipeline.deferred import Array, Deferred
+from feedline.devices.device import Array
+from feedline.pipeline.deferred import Deferred
 from feedline.wire.buffers import Bytes
 from feedline.wire.layout import FlatBlock, encode_layout
 

@@ -1,6 +1,10 @@
-"""Arrays as TensorFlow's tensor messages."""
+"""Tensors as messages: for our frames, and in TensorFlow's form."""
 
-from feedline.pipeline.deferred import Array
+from typing import NamedTuple
+
+from feedline.devices.copies import to_host
+from feedline.devices.device import Array
+from feedline.devices.handle import TensorHandle
 from feedline.wire.tensor_pb2 import Tensor
 
 _STRING = 7
@@ -8,6 +12,21 @@ _DTYPES = {
     "float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "complex64": 8, "int64": 9,
     "bool": 10, "bfloat16": 14, "uint16": 17, "complex128": 18, "float16": 19, "uint32": 22, "uint64": 23,
 }  # fmt: skip
+
+
+class TensorMessage(NamedTuple):
+    """A tensor ready to be sent. A dead one has no content: it says that there is nothing for this step."""
+
+    content: Array | None
+    is_dead: bool = False
+
+
+DEAD = TensorMessage(None, is_dead=True)
+
+
+def device_tensor_to_message(handle: TensorHandle, is_dead: bool = False) -> TensorMessage:
+    """Blocks, and raises the copy's own error. A dead tensor is neither waited for nor copied."""
+    return DEAD if is_dead else TensorMessage(to_host(handle))
 
 
 def encode_tensor(array: Array) -> Tensor:

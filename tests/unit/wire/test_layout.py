@@ -14,6 +14,7 @@ from feedline.pipeline.nest import to_plain
 from feedline.wire.buffers import ALIGNMENT, BufferPool
 from feedline.wire.layout import FlatBlock, decode_steps
 from feedline.wire.packer import Packer
+from feedline.wire.tensors import DEAD
 from tests.support.compare import frozen
 
 DTYPES = st.one_of(
@@ -58,6 +59,11 @@ def encode(steps, borrow=False):
 @given(st.lists(NESTS.map(to_plain), min_size=1, max_size=3), st.booleans())
 def test_any_steps_come_back_the_same(steps, borrow):
     assert frozen(decode_steps(*encode(steps, borrow)).data) == frozen(steps)
+
+
+def test_a_dead_tensor_travels_as_one():
+    layout, payload = encode([{"lane": DEAD}])
+    assert (decode_steps(layout, payload).data[0]["lane"] is DEAD, len(payload)) == (True, 0)
 
 
 def test_large_arrays_are_aligned_views_and_small_ones_do_not_keep_the_frame():

@@ -1,0 +1,126 @@
+"""Copies between devices: the node that makes one, and the calls that ask for it."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from feedline import spans
+from feedline.devices.device import HOST, Array, Device
+from feedline.devices.executor import OrderedExecutor
+from feedline.devices.handle import TensorHandle, describe, dtype_name
+
+COPIES_ROW = "device copies"
+MEMORY_ROW = "device memory"
+
+SpanSink = Callable[[spans.Span], object]
+
+_thread = threading.local()
+
+
+class CopyNode:
+    """Holds its source and its destination, so both live until it is done.
+
+    With no `destination`, it adds its result to the source as a mirror.
+    """
+
+    def __init__(
+        self,
+        source: TensorHandle,
+        device: Device,
+        destination: TensorHandle | None,
+        sink: SpanSink | None = None,
+    ) -> None:
+        self.source = source
+        self.device = device
+        self.destination = destination
+        self._sink = sink
+        self._details = spans.current_step()
+        # Those of the thread that asks, whose work makes the source and will use the result.
+        self._streams = source.device.current_stream(), device.current_stream()
+
+    def run(self) -> None:
+        tensor, began = self.source.wait(), time.monotonic_ns()
+        down = self.source.device.download(tensor, self._streams[0])
+        up = self.device.upload(down.tensor, self._streams[1])
+        self._annotate(down.tensor, began, [ns for ns in (down.device_ns, up.device_ns) if ns is not None])
+        if self.destination:
+            self.destination.set_tensor(up.tensor)
+        else:
+            self.destination = self.source.add_mirror(TensorHandle(self.device, up.tensor))
+
+    def abort(self, error: BaseException) -> None:
+        if self.destination:
+            self.destination.poison(error)
+
+    def _annotate(self, array: Array, began_ns: int, device_ns: list[int]) -> None:
+        recorder = spans.recorder
+        if not (sink := self._sink or (recorder.add if recorder else None)):
+            return
+        now = time.monotonic_ns()
+        details = {
+            **self._details,
+            "dtype": dtype_name(array),
+            "shape": str(list(array.shape)),
+            "bytes": array.nbytes,
+        }
+        timed = {"device_us": sum(device_ns) // 1000} if device_ns else {}
+        sink(spans.Span(COPIES_ROW, f"{self.source.device} to {self.device}", began_ns, now, details | timed))
+        sink(
+            spans.Span(MEMORY_ROW, describe(array), now, now + 1000, {**details, "region": repr(self.device)})
+        )
+
+    def __repr__(self) -> str:
+        destination = self.destination or "a new mirror"
+        return f"CopyNode(source={self.source}, destination={destination}, device={self.device})"
+
+
+def copy_to(
+    source: TensorHandle,
+    device: Device,
+    executor: OrderedExecutor | None = None,
+    *,
+    mirror: bool = True,
+    sink: SpanSink | None = None,
+) -> TensorHandle:
+    """`source` on `device`. By default the copy is asynchronous, after this thread's earlier ones.
+
+    With `mirror`, the result stays with the source, and asking again copies nothing.
+    """
+    executor = executor or _own_executor()
+    if found := source.mirror(device) if mirror or device == source.device else None:
+        return found
+    if mirror and not executor.asynchronous:
+        node = CopyNode(source, device, None, sink)
+        executor.submit(node)
+        assert node.destination is not None
+        return node.destination
+    destination = TensorHandle(device)
+    node = CopyNode(source, device, destination, sink)
+    if mirror and (standing := source.add_mirror(destination)) is not destination:
+        return standing
+    try:
+        executor.submit(node)
+    except BaseException as error:
+        node.abort(error)  # others may already hold the mirror
+        raise
+    return destination
+
+
+def to_host(source: TensorHandle) -> Array:
+    """Blocks, and raises the copy's own error."""
+    array: Array = copy_to(source, HOST).wait()
+    return array
+
+
+def to_device(array: Array, device: Device) -> Any:
+    """Blocks, and raises the copy's own error."""
+    return copy_to(TensorHandle(HOST, array), device).wait()
+
+
+def _own_executor() -> OrderedExecutor:
+    # One for each thread, so that no thread's copy is aborted by the failure of another's.
+    if not hasattr(_thread, "executor"):
+        _thread.executor = OrderedExecutor()
+    executor: OrderedExecutor = _thread.executor
+    return executor

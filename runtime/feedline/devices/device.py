@@ -1,0 +1,73 @@
+"""What a back end must do, and the one for the host."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.devices.dtypes import is_extended
+from feedline.devices.names import DeviceName
+
+Array = NDArray[Any]
+
+
+class Copied(NamedTuple):
+    tensor: Any
+    device_ns: int | None = None
+    """How long the copy took by the device's own clock, where it has one."""
+
+
+class Device(ABC):
+    """One place for tensors, as one library sees it.
+
+    A copy returns only when it is complete. It runs on the copy executor's thread, which is what makes it
+    asynchronous. `stream` is what `current_stream` gave the thread that asked for the copy.
+    """
+
+    def __init__(self, library: str, name: DeviceName, identity: Hashable = None) -> None:
+        self.library = library
+        self.name = name
+        self._key = (library, name, identity)
+
+    def current_stream(self) -> Any:
+        return None
+
+    def takes(self, array: Array) -> bool:
+        """Whether `array` belongs on the device. What is not numbers stays on the host."""
+        return array.dtype.kind in "biufc" or is_extended(array.dtype)
+
+    @abstractmethod
+    def upload(self, array: Array, stream: Any) -> Copied:
+        """The result may share memory with `array`."""
+
+    @abstractmethod
+    def download(self, tensor: Any, stream: Any) -> Copied: ...
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({self.library})"
+
+
+class _Host(Device):
+    def upload(self, array: Array, stream: Any) -> Copied:
+        return Copied(array)
+
+    def download(self, tensor: Any, stream: Any) -> Copied:
+        return Copied(tensor)
+
+
+HOST: Device = _Host("NumPy", DeviceName("CPU", 0))
+
+
+def native(array: Array) -> Array:
+    """Contiguous and in the machine's byte order, as every device wants it."""
+    return np.asarray(
+        array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), order="C"
+    )

@@ -1,0 +1,70 @@
+"""PyTorch's devices."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from feedline.devices.device import Array, Copied, Device, native
+from feedline.devices.dtypes import extended_dtype, is_extended
+from feedline.devices.names import DeviceName
+from feedline.errors import DeviceError
+
+
+class TorchDevice(Device):
+    def __init__(self, device: Any) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._side: Any = None
+        if device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise DeviceError(f"PyTorch {torch.__version__} has no GPU to use for {device}")
+            # Fixed now: the current device is each thread's own, and copies run on another thread.
+            device = torch.device(
+                "cuda", torch.cuda.current_device() if device.index is None else device.index
+            )
+            self._side = torch.cuda.Stream(device)
+        self._device = device
+        super().__init__(
+            "PyTorch", DeviceName("GPU" if self._side else device.type.upper(), device.index or 0)
+        )
+
+    def current_stream(self) -> Any:
+        return self._torch.cuda.current_stream(self._device) if self._side else None
+
+    def upload(self, array: Array, stream: Any) -> Copied:
+        tensor = self._from_numpy(native(array))
+        if not self._side:
+            return Copied(tensor.to(self._device))
+        with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._side):
+            moved = tensor.pin_memory().to(self._device, non_blocking=True)
+        self._side.synchronize()
+        # Or its memory could go to the next copy while the trainer's kernels still read it.
+        moved.record_stream(stream)
+        return Copied(moved)
+
+    def download(self, tensor: Any, stream: Any) -> Copied:
+        if stream is not None:
+            stream.synchronize()
+        return Copied(torch_to_numpy(tensor))
+
+    def _from_numpy(self, array: Array) -> Any:
+        array = array if array.flags.writeable else array.copy()
+        if not is_extended(array.dtype):
+            return self._torch.from_numpy(array)
+        if not (array.dtype.name.startswith(_EXTENDED) and hasattr(self._torch, array.dtype.name)):
+            raise DeviceError(f"PyTorch has no dtype {array.dtype.name}")
+        bits = array.view(np.uint8 if array.dtype.itemsize == 1 else np.int16)
+        return self._torch.from_numpy(bits).view(getattr(self._torch, array.dtype.name))
+
+
+# NumPy has no such dtypes of its own, so PyTorch will not convert them.
+_EXTENDED = ("bfloat16", "float8")
+
+
+def torch_to_numpy(tensor: Any) -> Array:
+    torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
+    if not name.startswith(_EXTENDED):
+        return np.asarray(tensor.numpy(force=True))
+    bits = tensor.detach().view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
+    array: Array = bits.numpy(force=True).view(extended_dtype(name))
+    return array
