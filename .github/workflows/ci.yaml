@@ -31,7 +31,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # hack/tools fetches through it whichever of kind, kubectl, helm and the linters the runner lacks.
+      # hack/tools fetches through it the pinned kind, kubectl, helm and linters.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

@@ -89,7 +89,7 @@ def running_prometheus(folder, scrape, rule_groups):
     }
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": rule_groups}))
-    path = os.environ["PATH"] + os.pathsep + run("hack/tools", "prometheus").strip()
+    path = run("hack/tools", "prometheus").strip() + os.pathsep + os.environ["PATH"]
     command = [shutil.which("prometheus", path=path), "--web.listen-address=127.0.0.1:0", "--log.level=warn"]
 
     with subprocess.Popen(command, cwd=folder) as process:
