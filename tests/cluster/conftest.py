@@ -10,7 +10,9 @@ from tests.cluster.kubectl import Kubectl
 
 OPERATOR_NAMESPACE = "feedline-system"
 # The API server answers 429 while it fills its cache of a new CRD, and kopf logs that retry as an error.
-UNEXPECTED_ERROR = re.compile(r"^\S+ \S+ ERROR (?!.*will retry.*storage is \(re\)initializing)", re.MULTILINE)
+UNEXPECTED_ERROR = re.compile(
+    r"^\S+ \S+ ERROR (?!.*will retry.*storage is \(re\)initializing).*", re.MULTILINE
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,8 +33,14 @@ def system(kubeconfig):
     return system
 
 
+@pytest.fixture(scope="session")
+def reported_errors():
+    """The operator's log outlives a test, and each error in it should fail only one."""
+    return set()
+
+
 @pytest.fixture
-def kube(system):
+def kube(system, reported_errors):
     """kubectl in a new namespace that enforces Pod Security `restricted`."""
     kube = Kubectl(system.kubeconfig, f"test-{secrets.token_hex(3)}")
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
@@ -46,4 +54,6 @@ def kube(system):
     print(*(line for line in log.splitlines() if kube.namespace in line), sep="\n")
     kube("delete", "dataservices,tpujobs", "--all")
     kube("delete", "namespace", kube.namespace, "--wait=false")
-    assert not UNEXPECTED_ERROR.search(log), log
+    errors = set(UNEXPECTED_ERROR.findall(log)) - reported_errors
+    reported_errors.update(errors)
+    assert not errors, log
