@@ -1,7 +1,8 @@
 # Targets:
-#   operator  the Kubernetes operator
-#   demo      a worker with JAX and the digits example
-#   worker    the dispatcher and the workers, and a base for your own pipelines (the default)
+#   operator    the Kubernetes operator
+#   demo        a worker with JAX and the digits example
+#   worker-gpu  a worker with CuPy and the CUDA libraries
+#   worker      the dispatcher and the workers, and a base for your own pipelines (the default)
 #
 # Each target installs its dependencies before the wheel, so a source edit rebuilds the last layers only.
 ARG BASE_IMAGE=python:3.11-slim
@@ -32,6 +33,17 @@ COPY --from=wheel /wheel /opt/feedline/
 RUN pip install --no-deps /opt/feedline/*.whl
 COPY examples/digits /app
 ENV PYTHONPATH=/app
+WORKDIR /app
+USER 65532:65532
+CMD ["feedline", "--help"]
+
+FROM base AS worker-gpu
+RUN python /opt/feedline/install-dependencies cuda
+COPY --from=wheel /wheel /opt/feedline/
+RUN pip install --no-deps /opt/feedline/*.whl
+# NVIDIA_VISIBLE_DEVICES is left to the device plugin: "all" would expose GPUs that the pod was not given.
+# GKE mounts the node's driver in /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PYTHONPATH=/app
 WORKDIR /app
 USER 65532:65532
 CMD ["feedline", "--help"]

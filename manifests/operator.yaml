@@ -149,6 +149,8 @@ spec:
         env:
         - name: FEEDLINE_WORKER_IMAGE
           value: localhost/feedline-worker:dev
+        - name: FEEDLINE_GPU_WORKER_IMAGE
+          value: localhost/feedline-worker-gpu:dev
         ports:
         - name: http
           containerPort: 8080

@@ -1,4 +1,4 @@
-# Both images are built from the repository's Dockerfile. Push them where your nodes can pull them.
+# The images are built from the repository's Dockerfile. Push them where your nodes can pull them.
 
 # The operator (--target operator).
 image: localhost/feedline-operator:dev
@@ -7,6 +7,8 @@ imagePullSecrets: []
 
 # The image of a DataService that names none (--target worker).
 workerImage: localhost/feedline-worker:dev
+# The image of its workers, if they have GPUs (--target worker-gpu).
+gpuWorkerImage: localhost/feedline-worker-gpu:dev
 
 resources:
   requests: {cpu: 50m, memory: 192Mi}

@@ -62,7 +62,8 @@ spec:
             properties:
               image:
                 description: The image of the dispatcher and the workers, with `feedline` on its PATH. By default,
-                  the worker image that the operator was installed with.
+                  the worker image that the operator was installed with, and its GPU image for workers that have
+                  GPUs.
                 minLength: 1
                 type: string
               code:
@@ -84,7 +85,7 @@ spec:
                     name:
                       description: What readers ask for, as in `Loader("train")`.
                       maxLength: 63
-                      pattern: ^[A-Za-z0-9_][-A-Za-z0-9_.]*$
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                       type: string
                     entrypoint:
                       description: The function that returns the pipeline, as `MODULE:FUNCTION`.
@@ -93,6 +94,8 @@ spec:
                       x-kubernetes-validations:
                       - message: must be MODULE:FUNCTION, such as pipelines:train
                         rule: self.matches('^[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*$')
+                      - message: workers cannot import __main__; put the function in a module
+                        rule: '!self.startsWith(''__main__:'')'
                     args:
                       description: Keyword arguments for the function. Readers cannot override them.
                       type: object
@@ -117,9 +120,15 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  gpus:
+                    default: 0
+                    description: NVIDIA GPUs for each pod. Above 0, the pods tolerate the taint `nvidia.com/gpu`.
+                    maximum: 64
+                    minimum: 0
+                    type: integer
                   processes:
-                    description: Processes in each pod. By default, one for each core of the pod's CPU limit, or
-                      of its node if it has no limit.
+                    description: Processes in each pod. By default, two for each GPU. With no GPUs, one for each
+                      core of the pod's CPU limit, or of its node if it has no limit.
                     maximum: 1024
                     minimum: 1
                     type: integer

@@ -114,6 +114,7 @@ spec:
                     properties:
                       containers:
                         description: The one named `trainer`, or else the first, gets the chips and the environment.
+                          The others become sidecars, which start before it and are stopped when it exits.
                         items:
                           properties:
                             name:
@@ -125,6 +126,21 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         maxItems: 64
                         minItems: 1
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      initContainers:
+                        description: These come before the sidecars.
+                        items:
+                          properties:
+                            name:
+                              description: The container's name. Every other field of a container is allowed too.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -210,6 +226,9 @@ spec:
               hosts:
                 description: The number of hosts, which is the trainers' world size.
                 type: integer
+              jobUid:
+                description: The uid of the Job that runs the hosts. Once it is set, no other Job is created.
+                type: string
               resolver:
                 description: The job as a cluster resolver describes it.
                 properties:

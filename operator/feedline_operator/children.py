@@ -80,6 +80,14 @@ class Children:
             raise BlockedError(Problem("Rejected", f"{kind.name} {name} was rejected: {error}")) from error
         log.info("applied %s %s", kind.name, key_of(manifest))
 
+    async def scale(self, kind: Kind, name: str, replicas: int) -> None:
+        """Resizes a child, if it exists, and leaves the rest of it as it is."""
+        live = self.get(kind, name)
+        if live and live["spec"]["replicas"] != replicas:
+            changes = {"spec": {"replicas": replicas}}
+            self._live[kind][name] = await self._client.patch(kind, key_of(live), changes)
+            log.info("scaled %s %s", kind.name, key_of(live))
+
     async def prune(self, kind: Kind, keep: Container[str]) -> None:
         for name in [name for name in self._live[kind] if name not in keep]:
             unwanted = self._live[kind].pop(name)

@@ -7,3 +7,5 @@ from dataclasses import dataclass
 class OperatorConfig:
     worker_image: str
     """The image of a DataService that names none."""
+    gpu_worker_image: str
+    """The image of its workers, if they have GPUs."""

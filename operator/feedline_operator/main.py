@@ -17,6 +17,9 @@ def operator(
     worker_image: Annotated[
         str, typer.Option(envvar="FEEDLINE_WORKER_IMAGE", help="The image of a DataService that names none.")
     ] = "localhost/feedline-worker:dev",
+    gpu_worker_image: Annotated[
+        str, typer.Option(envvar="FEEDLINE_GPU_WORKER_IMAGE", help="That of its workers, if they have GPUs.")
+    ] = "localhost/feedline-worker-gpu:dev",
     host: Annotated[str, typer.Option(help="Where /healthz and /readyz listen.")] = "127.0.0.1",
     http_port: Annotated[int, typer.Option(min=0, max=65535, help="Their port; 0 picks one.")] = 8080,
 ) -> None:
@@ -30,8 +33,9 @@ def operator(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", level=logging.WARNING)
     logging.getLogger("feedline_operator").setLevel(logging.INFO)
+    config = OperatorConfig(worker_image=worker_image, gpu_worker_image=gpu_worker_image)
     try:
-        asyncio.run(run_operator(OperatorConfig(worker_image=worker_image), host, http_port))
+        asyncio.run(run_operator(config, host, http_port))
     except (CredentialsError, OSError) as error:
         sys.exit(f"feedline-operator: {error}")
 

@@ -4,6 +4,8 @@ from pathlib import Path
 
 WORKER_IMAGE = "localhost/feedline-worker:dev"
 PROGRAMS = Path(__file__).with_name("programs")
+RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+SIDECAR = {"name": "agent", "image": WORKER_IMAGE, "command": ["sleep", "600"], "securityContext": RESTRICTED}
 
 
 def resource(kind, name, spec):
@@ -16,23 +18,24 @@ def code(source=None):
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "code"}, "data": files}
 
 
-def data_service(name="data", *, replicas=1, template=None, **spec):
+def data_service(name="data", *, replicas=1, gpus=0, template=None, **spec):
     defaults = {
         "code": {"configMapName": "code"},
         "pipelines": [{"name": "train", "entrypoint": "pipelines:train"}],
-        "workers": {"replicas": replicas, "processes": 1, "template": template},
+        "workers": {"replicas": replicas, "gpus": gpus, "processes": 1, "template": template},
     }
     return resource("DataService", name, defaults | spec)
 
 
-def tpu_job(script="pass", name="job", **spec):
+def tpu_job(script="pass", name="job", *, sidecar=False, grace=1, **spec):
     """A rehearsal on two hosts, each of which runs `script` in Python."""
     container = {"name": "trainer", "image": WORKER_IMAGE, "command": ["python", "-c", script]}
+    containers = [container, SIDECAR] if sidecar else [container]
     defaults = {
         "accelerator": "v5e",
         "topology": "2x4",
         "rehearsal": True,
-        "template": {"spec": {"containers": [container], "terminationGracePeriodSeconds": 1}},
+        "template": {"spec": {"containers": containers, "terminationGracePeriodSeconds": grace}},
     }
     return resource("TPUJob", name, defaults | spec)
 
@@ -45,7 +48,7 @@ def reader_pod(address, *command, files="code"):
         "command": list(command),
         "env": [{"name": "FEEDLINE_SERVICE", "value": address}],
         "volumeMounts": [{"name": "code", "mountPath": "/app"}],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": RESTRICTED,
     }
     spec = {
         "containers": [container],

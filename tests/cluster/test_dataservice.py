@@ -102,13 +102,15 @@ def test_a_code_edit_rolls_out_and_a_broken_one_takes_nothing_down(kube):
 
 
 def test_templates_and_args_reach_the_pods_as_written(kube):
-    text = "$(POD_IP) $$ 'é\" {{x}}"
+    text = "$(POD_IP) $$ 'é\" {{x}} 😀"
+    # YAML refuses or folds the last three unless they are escaped.
+    greeting = "hello 😀 \\ud83d \x7f\x85\u2028"
     template = {
         "metadata": {"labels": {"team": "vision", "app.kubernetes.io/component": "mine"}},
-        "spec": {"containers": [{"name": "worker", "env": [{"name": "GREETING", "value": "hello"}]}]},
+        "spec": {"containers": [{"name": "worker", "env": [{"name": "GREETING", "value": greeting}]}]},
     }
     kube.apply(
-        code(),
+        code((PROGRAMS / "pipelines.py").read_text() + "# 😀"),
         data_service(
             template=template,
             dispatcher={"template": {"metadata": {"labels": {"team": "platform"}}}},
@@ -119,7 +121,7 @@ def test_templates_and_args_reach_the_pods_as_written(kube):
 
     assert first_record(kube, "echo") == text
     (worker,) = kube.names("pods", f"{workers_of()},team=vision")
-    assert kube("exec", worker, "--", "printenv", "GREETING") == "hello\n"
+    assert kube("exec", worker, "--", "printenv", "GREETING") == f"{greeting}\n"
     assert len(kube.names("pods", "app.kubernetes.io/component=dispatcher,team=platform")) == 1
 
 
@@ -134,7 +136,8 @@ def test_each_obstacle_shows_in_the_ready_condition(kube):
     expect("Rejected", "imgae", imgae="misspelt")
     expect("Unschedulable", "Insufficient cpu", resources={"requests": {"cpu": "4000"}})
     expect("ImagePullFailed", "localhost/absent:1", image="localhost/absent:1", imagePullPolicy="Never")
-    expect("PodsRefused", "violates PodSecurity", securityContext={"runAsUser": 0})
+    # Only the namespace's policy stands in its way: the Deployment is valid.
+    expect("PodsRefused", "violates PodSecurity", securityContext={"runAsUser": 0, "privileged": True})
 
 
 def test_children_come_back_and_go_with_their_owner(kube):
@@ -149,10 +152,14 @@ def test_children_come_back_and_go_with_their_owner(kube):
     kube.patch("service/data", {"spec": {"selector": {"app.kubernetes.io/component": "other"}}})
     kube("label", "service/data-profiler", "feedline.dev/data-service-", "app.kubernetes.io/managed-by-")
     kube("scale", "deployment/data-dispatcher", "--replicas=0")
+    kube.patch("service/data-workers", {"spec": {"selector": {"added": "by-hand"}}})
+    kube("rollout", "pause", "deployment/data-workers")
     eventually(
         lambda: (
             kube.get("service/data")["spec"]["selector"]["app.kubernetes.io/component"] == "dispatcher"
             and kube.get("deployment/data-dispatcher")["spec"]["replicas"] == 1
+            and "added" not in kube.get("service/data-workers")["spec"]["selector"]
+            and not kube.get("deployment/data-workers")["spec"].get("paused")
             and kube.names(CHILDREN, OWNED) == children
         ),
         "edits to be undone",
@@ -161,6 +168,17 @@ def test_children_come_back_and_go_with_their_owner(kube):
     kube("delete", "dataservice/data")
     eventually(lambda: not kube.names(f"{CHILDREN},pods", OWNED), "the children to be collected")
     assert kube.get("configmap/code")
+
+
+def test_a_service_scales_without_its_code(kube):
+    kube.apply(code(), data_service(replicas=0))
+    kube.wait_ready("data")
+
+    kube("delete", "configmap/code")
+    kube("scale", "dataservice/data", "--replicas=1")
+
+    eventually(lambda: kube.get("dataservice/data")["status"]["readyWorkers"] == 1, "a worker")
+    assert kube.condition("dataservice/data", "Ready")["reason"] == "CodeNotFound"
 
 
 def test_somebody_elses_object_is_reported_and_left_alone(kube):

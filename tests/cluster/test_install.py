@@ -21,10 +21,10 @@ def test_the_chart_passes_lint(system):
     assert "0 chart(s) failed" in system.helm("lint", "--strict", "charts/feedline")
 
 
-def test_an_overlay_can_replace_both_images(system, tmp_path):
+def test_an_overlay_can_replace_every_image(system, tmp_path):
     images = [
         {"name": f"localhost/feedline-{name}", "newName": f"example.com/{name}", "newTag": "1"}
-        for name in ("operator", "worker")
+        for name in ("operator", "worker", "worker-gpu")
     ]
     overlay = {"resources": [os.path.relpath(ROOT / "manifests", tmp_path)], "images": images}
     (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
@@ -33,12 +33,16 @@ def test_an_overlay_can_replace_both_images(system, tmp_path):
 
     (container,) = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
     assert container["image"] == "example.com/operator:1"
-    assert container["env"] == [{"name": "FEEDLINE_WORKER_IMAGE", "value": "example.com/worker:1"}]
+    assert container["env"] == [
+        {"name": "FEEDLINE_WORKER_IMAGE", "value": "example.com/worker:1"},
+        {"name": "FEEDLINE_GPU_WORKER_IMAGE", "value": "example.com/worker-gpu:1"},
+    ]
     assert "CustomResourceDefinition" in objects
 
 
 def test_a_restarted_operator_writes_nothing_to_a_settled_service(kube, system):
-    kube.apply(code(), data_service())
+    respelt = {"name": "worker", "resources": {"limits": {"cpu": 8}, "requests": {"cpu": 0.05}}}
+    kube.apply(code(), data_service(template={"spec": {"containers": [respelt]}}))
     kube.wait_ready("data")
     settled = kube.get("dataservice/data")
 

@@ -10,6 +10,15 @@ pytestmark = pytest.mark.cluster
 OWNED = "feedline.dev/tpu-job=job"
 SLEEP = "import time; time.sleep(600)"
 
+# Like a trainer that saves a checkpoint when it is preempted.
+EXIT_CLEANLY = """
+import os, signal, time
+
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+print("training", flush=True)
+time.sleep(600)
+"""
+
 # Each host greets the first one by its name in TPU_WORKER_HOSTNAMES, and prints its own environment.
 MEET = """
 import json, os, socket, time
@@ -59,16 +68,15 @@ def test_hosts_find_each_other_and_a_finished_job_never_runs_again(kube):
 
     kube("delete", "job/job-0", "--cascade=foreground")
     # By the end of a later job, the operator has long since seen the deletion.
-    kube.apply(tpu_job(name="later", topology="1x1"))
+    kube.apply(tpu_job(name="later", topology="1x1", sidecar=True))
     kube.wait_for("tpujob/later", "Succeeded", "Completed")
     assert not kube.names("jobs,pods", OWNED)
     assert kube.get("tpujob/job")["status"] == status
 
 
 def test_one_failed_host_fails_the_job_and_stops_its_peer(kube):
-    kube.apply(
-        tpu_job(f"import os, sys\nif os.environ['FEEDLINE_RANK'] == '1': sys.exit('loss is NaN')\n{SLEEP}")
-    )
+    script = f"import os, sys\nif os.environ['FEEDLINE_RANK'] == '1': sys.exit('loss is NaN')\n{SLEEP}"
+    kube.apply(tpu_job(script, sidecar=True))
 
     failed = kube.wait_for("tpujob/job", "Failed", "HostFailed")
     assert "pod job-0-1-" in failed["message"]
@@ -79,25 +87,28 @@ def test_one_failed_host_fails_the_job_and_stops_its_peer(kube):
     assert ("Warning", "HostFailed") in kube.events("TPUJob")
 
 
-def test_a_deleted_host_is_not_replaced_alone(kube):
-    kube.apply(tpu_job(SLEEP))
+def test_a_deleted_host_fails_the_job_even_if_it_exits_with_0(kube):
+    kube.apply(tpu_job(EXIT_CLEANLY, grace=30))
     kube.wait_for("tpujob/job", "Running", "HostsRunning")
+    eventually(lambda: host_log(kube, 0) == host_log(kube, 1) == "training\n", "the signal handlers")
 
-    kube("delete", min(kube.names("pods", OWNED)))
+    kube("delete", min(kube.names("pods", OWNED)), "--wait=false")
 
-    kube.wait_for("tpujob/job", "Failed", "HostFailed")
+    kube.wait_for("tpujob/job", "Failed", "HostFailed", saying="deleted")
     eventually(lambda: not kube.names("pods", OWNED), "the other host to be stopped")
 
 
-def test_a_running_jobs_children_come_back_and_go_with_it(kube):
+def test_a_deleted_service_comes_back_and_a_deleted_job_does_not(kube):
     kube.apply(tpu_job(SLEEP))
     assert kube.wait_for("tpujob/job", "Running", "HostsRunning")["status"] == "True"
-    first_pods = kube.names("pods", OWNED)
+    assert kube.get("tpujob/job")["status"]["jobUid"] == kube.get("job/job-0")["metadata"]["uid"]
 
-    kube("delete", "job/job-0", "service/job-hosts")
-    eventually(lambda: kube.get("job/job-0") and kube.get("service/job-hosts"), "the children to come back")
-    assert not first_pods & kube.names("pods", OWNED)
-    kube.wait_for("tpujob/job", "Running", "HostsRunning")
+    kube("delete", "service/job-hosts")
+    eventually(lambda: kube.get("service/job-hosts"), "the Service to come back")
+
+    kube("delete", "job/job-0")
+    kube.wait_for("tpujob/job", "Failed", "JobDeleted")
+    assert not kube.names("jobs")
 
     kube("delete", "tpujob/job")
     eventually(lambda: not kube.names("jobs,services,pods", OWNED), "the children to be collected")
@@ -117,3 +128,10 @@ def test_a_quota_that_refuses_a_host_shows_in_the_conditions(kube):
     kube("create", "quota", "small", "--hard=pods=1")
     kube.apply(tpu_job(SLEEP))
     kube.wait_for("tpujob/job", "Running", "PodsRefused", saying="quota: small")
+
+
+def test_a_misspelt_template_shows_in_the_conditions(kube):
+    job = tpu_job()
+    job["spec"]["template"]["spec"]["restart_policy"] = "OnFailure"
+    kube.apply(job)
+    kube.wait_for("tpujob/job", "Running", "Rejected", saying="restart_policy")

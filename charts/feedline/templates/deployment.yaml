@@ -32,6 +32,8 @@ spec:
           env:
             - name: FEEDLINE_WORKER_IMAGE
               value: {{ required "workerImage must name the workers' default image" .Values.workerImage | quote }}
+            - name: FEEDLINE_GPU_WORKER_IMAGE
+              value: {{ required "gpuWorkerImage must name the GPU workers' default image" .Values.gpuWorkerImage | quote }}
           ports:
             - name: http
               containerPort: 8080

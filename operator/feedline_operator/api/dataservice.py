@@ -24,6 +24,9 @@ _DOTTED_NAME = "[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*"
 _ENTRYPOINT_RULE = Rule(
     f"self.matches('^{_DOTTED_NAME}:{_DOTTED_NAME}$')", "must be MODULE:FUNCTION, such as pipelines:train"
 )
+_IMPORTABLE_RULE = Rule(
+    "!self.startsWith('__main__:')", "workers cannot import __main__; put the function in a module"
+)
 _SUFFIX_RULE = Rule(
     "!self.metadata.name.matches('-(dispatcher|workers|profiler|hosts)$')",
     "the name must not end in -dispatcher, -workers, -profiler or -hosts, which name the operator's objects",
@@ -36,9 +39,9 @@ def service_address(service: Key) -> str:
 
 
 class Pipeline(Model):
-    name: str = Field(max_length=63, pattern="^[A-Za-z0-9_][-A-Za-z0-9_.]*$")
+    name: str = Field(max_length=63, pattern="^[A-Za-z0-9][-A-Za-z0-9_.]*$")
     """What readers ask for, as in `Loader("train")`."""
-    entrypoint: str = Field(max_length=253, json_schema_extra=enforce(_ENTRYPOINT_RULE))
+    entrypoint: str = Field(max_length=253, json_schema_extra=enforce(_ENTRYPOINT_RULE, _IMPORTABLE_RULE))
     """The function that returns the pipeline, as `MODULE:FUNCTION`."""
     args: dict[str, Any] | None = None
     """Keyword arguments for the function. Readers cannot override them."""
@@ -53,9 +56,11 @@ class Code(Model):
 class Workers(Model):
     replicas: int = Field(default=1, ge=0, le=10_000)
     """The number of worker pods. `kubectl scale` sets it."""
+    gpus: int = Field(default=0, ge=0, le=64)
+    """NVIDIA GPUs for each pod. Above 0, the pods tolerate the taint `nvidia.com/gpu`."""
     processes: int | None = Field(default=None, ge=1, le=1024)
-    """Processes in each pod. By default, one for each core of the pod's CPU limit, or of its node if it
-    has no limit."""
+    """Processes in each pod. By default, two for each GPU. With no GPUs, one for each core of the pod's
+    CPU limit, or of its node if it has no limit."""
     template: PodTemplate | None = None
     """A pod template, merged over the operator's. The container is named `worker`."""
 
@@ -74,7 +79,7 @@ class Profiler(Model):
 class DataServiceSpec(Model):
     image: str | None = Field(default=None, min_length=1)
     """The image of the dispatcher and the workers, with `feedline` on its PATH. By default, the worker
-    image that the operator was installed with."""
+    image that the operator was installed with, and its GPU image for workers that have GPUs."""
     code: Code | None = None
     """Python files that are not in the image."""
     pipelines: list[Pipeline] = Field(min_length=1, max_length=64, json_schema_extra=keyed_by("name"))

@@ -7,7 +7,8 @@ from feedline_operator.api.kinds import Manifest
 
 
 class OpenModel(Model):
-    model_config = ConfigDict(extra="allow")
+    # The API server lets `restart_policy` through unchecked, so it must not be read as `restartPolicy`.
+    model_config = ConfigDict(extra="allow", populate_by_name=False, validate_by_name=False)
 
     def to_manifest(self) -> Manifest:
         """Exactly what the user wrote."""

@@ -35,7 +35,10 @@ _IMMUTABLE_RULE = Rule("self == oldSelf", "a TPUJob's spec cannot change; delete
 
 class TrainerPodSpec(OpenModel):
     containers: list[Container] = Field(min_length=1, max_length=64, json_schema_extra=keyed_by("name"))
-    """The one named `trainer`, or else the first, gets the chips and the environment."""
+    """The one named `trainer`, or else the first, gets the chips and the environment. The others become
+    sidecars, which start before it and are stopped when it exits."""
+    init_containers: list[Container] | None = Field(default=None, json_schema_extra=keyed_by("name"))
+    """These come before the sidecars."""
     restart_policy: Literal["Never"] | None = None
     """A host cannot rejoin its peers, so it is never restarted alone."""
 
@@ -79,6 +82,8 @@ class TPUJobStatus(Status):
     """The conditions in one word."""
     hosts: int | None = None
     """The number of hosts, which is the trainers' world size."""
+    job_uid: str | None = None
+    """The uid of the Job that runs the hosts. Once it is set, no other Job is created."""
     resolver: ResolverStatus | None = None
     """The job as a cluster resolver describes it."""
     conditions: Conditions = Field(default_factory=list)

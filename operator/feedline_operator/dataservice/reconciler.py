@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from feedline_operator.api.dataservice import DataService
-from feedline_operator.api.kinds import CONFIG_MAP, DEPLOYMENT, POD, SERVICE, Key, Kind, Manifest
+from feedline_operator.api.kinds import CONFIG_MAP, DEPLOYMENT, POD, SERVICE, Key, Kind
 from feedline_operator.children import BlockedError, Children
 from feedline_operator.config import OperatorConfig
 from feedline_operator.dataservice import names
@@ -53,7 +53,12 @@ class DataServiceReconciler:
         await children.apply(DEPLOYMENT, build_dispatcher(service, self._config))
 
         code_copy = None
-        if source := await self._read_code(service):
+        if key := _code_source(service):
+            source = await self._client.get(CONFIG_MAP, key)
+            if source is None:
+                # Workers that exist have their own copy of the code, and so can more of them.
+                await children.scale(DEPLOYMENT, names.workers_name(service), service.spec.workers.replicas)
+                raise BlockedError(Problem("CodeNotFound", f"ConfigMap {key.name} does not exist"))
             copy = build_code_copy(service, source)
             await children.apply(CONFIG_MAP, copy)
             code_copy = name_of(copy)
@@ -62,15 +67,6 @@ class DataServiceReconciler:
         # Until the rollout ends, older workers may be started again and need their own copies.
         if is_rolled_out(children.get(DEPLOYMENT, names.workers_name(service))):
             await children.prune(CONFIG_MAP, keep=[code_copy] if code_copy else [])
-
-    async def _read_code(self, service: DataService) -> Manifest | None:
-        key = _code_source(service)
-        if key is None:
-            return None
-        source = await self._client.get(CONFIG_MAP, key)
-        if source is None:
-            raise BlockedError(Problem("CodeNotFound", f"ConfigMap {key.name} does not exist"))
-        return source
 
 
 def _code_source(service: DataService) -> Key | None:

@@ -1,6 +1,7 @@
 """The Kubernetes API, in plain JSON."""
 
 import json
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
@@ -75,8 +76,19 @@ class Client:
             "PATCH",
             _object_path(kind, key_of(manifest)),
             query={"fieldManager": MANAGER, "force": "true"},
-            body=manifest,
-            content_type="application/apply-patch+yaml",
+            body=_as_yaml(manifest),
+            # Without the charset, the library would encode the body once more, as JSON.
+            content_type="application/apply-patch+yaml; charset=utf-8",
+        )
+
+    async def patch(self, kind: Kind, key: Key, changes: Manifest) -> Manifest:
+        """Changes these fields alone."""
+        return await self._request(
+            "PATCH",
+            _object_path(kind, key),
+            query={"fieldManager": MANAGER},
+            body=changes,
+            content_type="application/merge-patch+json",
         )
 
     async def replace_status(self, kind: Kind, manifest: Manifest) -> None:
@@ -105,7 +117,7 @@ class Client:
         path: str,
         *,
         query: dict[str, str] | None = None,
-        body: Manifest | None = None,
+        body: Manifest | str | None = None,
         content_type: str = "application/json",
     ) -> Manifest:
         request = await self._api.param_serialize(
@@ -144,6 +156,12 @@ async def connect() -> AsyncIterator[Client]:
 
 def key_of(manifest: Manifest) -> Key:
     return Key(manifest["metadata"]["namespace"], name_of(manifest))
+
+
+def _as_yaml(manifest: Manifest) -> str:
+    """JSON with YAML's escapes. JSON's own, for a character above U+FFFF, is not valid YAML."""
+    text = json.dumps(manifest, ensure_ascii=False)
+    return re.sub("[^ -~]", lambda match: f"\\U{ord(match[0]):08x}", text)
 
 
 def _group_path(kind: Kind) -> str:

@@ -20,12 +20,20 @@ _WAITING_REASONS = {
 def diagnose(pods: Iterable[Manifest]) -> Problem | None:
     """The problem of the first pod, by name, that has one."""
     for pod in sorted(pods, key=name_of):
-        # The kubelet has given up on a failed pod, such as an evicted one, and its owner has moved on.
-        if is_terminating(pod) or pod.get("status", {}).get("phase") == "Failed":
+        # The kubelet is done with a finished pod, such as an evicted one, and its owner has moved on.
+        if is_terminating(pod) or is_finished(pod):
             continue
         if problem := _scheduling_problem(pod) or _container_problem(pod):
             return problem
     return None
+
+
+def phase_of(pod: Manifest) -> str:
+    return str(pod.get("status", {}).get("phase", "Pending"))
+
+
+def is_finished(pod: Manifest) -> bool:
+    return phase_of(pod) in ("Succeeded", "Failed")
 
 
 def container_statuses(pod: Manifest) -> list[Manifest]:

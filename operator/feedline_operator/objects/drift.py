@@ -2,8 +2,12 @@
 
 from feedline_operator.api.kinds import GROUP, Manifest
 from feedline_operator.objects.metadata import digest
+from feedline_operator.objects.quantities import amount_of
 
 INTENT_ANNOTATION = f"{GROUP}/intent"
+
+# The API server respells what is in these fields: 8 becomes "8", and 0.5 becomes "500m".
+_QUANTITY_FIELDS = {"limits", "requests", "overhead", "sizeLimit", "divisor"}
 
 
 def stamped(manifest: Manifest) -> Manifest:
@@ -23,7 +27,22 @@ def satisfies(live: object, wanted: object) -> bool:
     if live is None:
         return not wanted  # the API server leaves out most empty values
     if isinstance(wanted, dict) and isinstance(live, dict):
-        return all(satisfies(live.get(key), value) for key, value in wanted.items())
+        return all(_field_satisfies(key, live.get(key), value) for key, value in wanted.items())
     if isinstance(wanted, list) and isinstance(live, list):
         return len(live) == len(wanted) and all(map(satisfies, live, wanted))
     return live == wanted
+
+
+def _field_satisfies(field: str, live: object, wanted: object) -> bool:
+    if field == "selector":
+        return live == wanted  # one more key selects other pods
+    if field in _QUANTITY_FIELDS:
+        return satisfies(_amounts(live), _amounts(wanted))
+    return satisfies(live, wanted)
+
+
+def _amounts(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _amounts(each) for key, each in value.items()}
+    amount = amount_of(value)
+    return value if amount is None else amount

@@ -26,6 +26,9 @@ def base_template(container: Manifest) -> Manifest:
                 "runAsNonRoot": True,
                 "runAsUser": USER_ID,
                 "runAsGroup": USER_ID,
+                # A new volume belongs to root. Only its first mount walks its files.
+                "fsGroup": USER_ID,
+                "fsGroupChangePolicy": "OnRootMismatch",
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
         },

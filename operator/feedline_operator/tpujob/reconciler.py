@@ -7,6 +7,7 @@ from feedline_operator.api.tpujob import TPUJob
 from feedline_operator.children import BlockedError, Children
 from feedline_operator.kube.client import Client
 from feedline_operator.objects.conditions import Problem
+from feedline_operator.objects.diagnosis import is_finished
 from feedline_operator.reconciler import Input, Outcome
 from feedline_operator.tpujob.hosts import data_service_key, slice_name
 from feedline_operator.tpujob.job import build_job
@@ -41,10 +42,15 @@ class TPUJobReconciler:
         return decide(job, Observed(batch_job=batch_job, pods=pods, obstacle=obstacle, refusal=refusal), now)
 
     async def _converge(self, job: TPUJob, children: Children) -> None:
+        # Before anything can be blocked, so that a Job without its labels is not taken for deleted.
+        batch_job = await children.find(JOB, slice_name(job))
         # The Service comes first: a host that looks a peer up too early may cache the miss.
         await children.apply(SERVICE, build_service(job))
-        # A Job's template cannot change, and new hosts must not meet those of an earlier Job.
-        if await children.find(JOB, slice_name(job)) or children.all(POD):
+        # A Job's template cannot change, and a Job that is gone may have finished the training.
+        if batch_job or job.status.job_uid:
+            return
+        # New hosts must not meet those of an earlier job of this name.
+        if not all(map(is_finished, children.all(POD))):
             return
         data_service = data_service_key(job)
         if data_service and await self._client.get(DATA_SERVICE, data_service) is None:

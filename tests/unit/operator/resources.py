@@ -6,7 +6,7 @@ from feedline_operator.api.dataservice import DataService
 from feedline_operator.api.tpujob import TPUJob
 from feedline_operator.config import OperatorConfig
 
-CONFIG = OperatorConfig(worker_image="default-worker:1")
+CONFIG = OperatorConfig(worker_image="default-worker:1", gpu_worker_image="default-gpu-worker:1")
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 
 

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from feedline_operator.dataservice.code import build_code_copy
 from feedline_operator.dataservice.deployments import build_dispatcher, build_workers
 from feedline_operator.dataservice.services import build_services
@@ -127,3 +129,37 @@ def test_a_code_copy_is_named_by_its_files_alone():
     assert name(data=files) == name(data=dict(reversed(files.items())), metadata={"resourceVersion": "9"})
     assert name(data=files) != name(data=files | {"a.py": "3"})
     assert name(data=files) != name(data=files, binaryData={"table.bin": "AA=="})
+
+
+def test_gpu_workers_alone_get_the_gpus_the_toleration_and_the_gpu_image():
+    service = data_service(workers={"gpus": 2})
+    workers, dispatcher = (
+        pod_spec(build_workers(service, CONFIG, None)),
+        pod_spec(build_dispatcher(service, CONFIG)),
+    )
+
+    assert workers["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists"}]
+    assert workers["containers"][0]["image"] == "default-gpu-worker:1"
+    assert workers["containers"][0]["resources"] == {
+        "requests": {"cpu": "100m", "memory": "256Mi", "nvidia.com/gpu": "2"},
+        "limits": {"nvidia.com/gpu": "2"},
+    }
+    assert dispatcher == pod_spec(build_dispatcher(data_service(), CONFIG))
+    assert "nvidia" not in json.dumps(build_workers(data_service(), CONFIG, None))
+    assert worker_container(image="mine:2", workers={"gpus": 2})["image"] == "mine:2"
+
+
+def test_a_users_resources_keep_the_gpus():
+    template = {"spec": {"containers": [{"name": "worker", "resources": {"limits": {"cpu": "8"}}}]}}
+    assert worker_container(workers={"gpus": 1, "template": template})["resources"] == {
+        "requests": {"nvidia.com/gpu": "1"},
+        "limits": {"cpu": "8", "nvidia.com/gpu": "1"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("workers", "flags"),
+    [({}, []), ({"gpus": 2}, ["--processes=4"]), ({"gpus": 2, "processes": 1}, ["--processes=1"])],
+)
+def test_gpus_decide_the_processes_unless_the_spec_does(workers, flags):
+    assert [each for each in worker_container(workers=workers)["args"] if "--processes" in each] == flags

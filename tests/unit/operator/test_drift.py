@@ -28,3 +28,27 @@ def test_a_field_that_is_no_longer_wanted_is_drift():
     after = stamped({"metadata": {"name": "a"}, "spec": {"kept": 1}})
     assert satisfies(before, before)
     assert not satisfies(before, after)
+
+
+@pytest.mark.parametrize(
+    ("written", "stored", "same"),
+    [
+        (8, "8", True),
+        (0.5, "500m", True),
+        ("1024Mi", "1Gi", True),
+        ("1e3", "1k", True),
+        (8, "4", False),
+        ("1G", "1Gi", False),
+        ("lots", "1", False),
+    ],
+)
+def test_quantities_are_compared_by_amount(written, stored, same):
+    assert satisfies({"limits": {"cpu": stored}}, {"limits": {"cpu": written}}) == same
+
+
+def test_other_text_is_compared_as_text():
+    assert not satisfies({"value": "1000m"}, {"value": "1"})
+
+
+def test_a_key_added_to_a_selector_is_drift():
+    assert not satisfies({"selector": {"app": "a", "more": "b"}}, {"selector": {"app": "a"}})

@@ -70,9 +70,30 @@ def test_a_rehearsal_asks_for_no_tpu():
     ("names", "chosen"), [(["proxy", "trainer"], "trainer"), (["main", "proxy"], "main")]
 )
 def test_one_container_gets_the_chips_and_the_environment(names, chosen):
-    containers = pod_spec(build_job(job_with(*({"name": name} for name in names))))["containers"]
-    assert [each["name"] for each in containers if "env" in each or "resources" in each] == [chosen]
-    assert {"name": "proxy"} in containers
+    job = job_with(*({"name": name} for name in names), initContainers=[{"name": "fetch"}])
+    spec = pod_spec(build_job(job))
+    (trainer,) = spec["containers"]
+    assert trainer["name"] == chosen
+    assert trainer.keys() >= {"env", "resources"}
+    assert spec["initContainers"] == [{"name": "fetch"}, {"name": "proxy", "restartPolicy": "Always"}]
+
+
+@pytest.mark.parametrize(("grace", "delay"), [(None, 3), (60, 3), (1, 1), (0, None)])
+def test_the_stop_is_delayed_within_the_grace_period(grace, delay):
+    job = job_with({"name": "trainer"}, terminationGracePeriodSeconds=grace)
+    (trainer,) = pod_spec(build_job(job))["containers"]
+    assert trainer.get("lifecycle") == (delay and {"preStop": {"sleep": {"seconds": delay}}})
+
+
+def test_a_trainers_own_stop_hook_stays():
+    hooks = {"preStop": {"exec": {"command": ["save"]}}}
+    (trainer,) = pod_spec(build_job(job_with({"name": "trainer", "lifecycle": hooks})))["containers"]
+    assert trainer["lifecycle"] == hooks
+
+
+def test_a_field_in_snake_case_is_left_for_the_api_server_to_refuse():
+    spec = pod_spec(build_job(job_with({"name": "trainer"}, restart_policy="OnFailure")))
+    assert (spec["restart_policy"], spec["restartPolicy"]) == ("OnFailure", "Never")
 
 
 def test_the_users_settings_stay_except_those_that_would_break_the_slice():

@@ -2,19 +2,23 @@ import pytest
 
 from feedline_operator.objects.conditions import Problem
 from feedline_operator.tpujob.status import Observed, decide
-from tests.unit.operator.resources import NOW, exited, pod, tpu_job
+from tests.unit.operator.resources import NOW, exited, pod, tpu_job, with_status
 
 DELETED = {"deletionTimestamp": "2030-01-01T00:00:00Z"}
+DELETED_LATER = {"deletionTimestamp": "2030-01-01T00:00:09Z"}
 
 
-def batch_job(condition=None, **metadata):
-    conditions = (
-        [{"type": condition, "status": "True", "reason": "BackoffLimitExceeded"}] if condition else []
-    )
+def batch_job(condition=None, succeeded=0, **metadata):
+    details = {
+        "status": "True",
+        "reason": "BackoffLimitExceeded",
+        "lastTransitionTime": "2030-01-01T00:00:01Z",
+    }
+    conditions = [{"type": condition, **details}] if condition else []
     return {
         "metadata": {"uid": "current", **metadata},
         "spec": {"completions": 2},
-        "status": {"conditions": conditions},
+        "status": {"conditions": conditions, "succeeded": succeeded},
     }
 
 
@@ -22,8 +26,9 @@ def host(name="host", owner="current", **fields):
     return pod(name, metadata={"ownerReferences": [{"uid": owner}]}, **fields)
 
 
-def outcome(job, *pods, **observed):
-    return decide(tpu_job(), Observed(batch_job=job, pods=list(pods), **observed), NOW)
+def outcome(job, *pods, after=None, **observed):
+    resource = with_status(tpu_job(), after) if after else tpu_job()
+    return decide(resource, Observed(batch_job=job, pods=list(pods), **observed), NOW)
 
 
 NO_IMAGE = {"waiting": {"reason": "ImagePullBackOff"}}
@@ -40,7 +45,21 @@ CASES = {
     "complete, then deleted": (outcome(batch_job("Complete", **DELETED)), "Succeeded", "Completed"),
     "failing": (outcome(batch_job("FailureTarget"), host()), "Failed", "HostFailed"),
     "failed": (outcome(batch_job("Failed")), "Failed", "HostFailed"),
-    "failed by its deletion": (outcome(batch_job("Failed", **DELETED)), "Pending", "WaitingForOldPods"),
+    "failed by its deletion": (outcome(batch_job("Failed", **DELETED)), "Failed", "JobDeleted"),
+    "failed, then deleted": (outcome(batch_job("Failed", **DELETED_LATER)), "Failed", "HostFailed"),
+    "being deleted": (outcome(batch_job(**DELETED), host(), host()), "Failed", "JobDeleted"),
+    "vanished": (outcome(None, after=outcome(batch_job())), "Failed", "JobDeleted"),
+    "one host done and gone": (outcome(batch_job(succeeded=1), host()), "Running", "HostsRunning"),
+    "gone and not yet counted": (
+        outcome(batch_job(), host(), after=outcome(batch_job(), host(), host())),
+        "Running",
+        "HostsRunning",
+    ),
+    "one host done, one waiting": (
+        outcome(batch_job(succeeded=1), host(phase="Succeeded", state=exited(143)), host(phase="Pending")),
+        "Pending",
+        "WaitingForHosts",
+    ),
 }
 
 
@@ -77,4 +96,12 @@ def test_a_pod_that_the_kubelet_turned_away_gives_its_reason():
 def test_missing_pods_are_polled_for_until_the_job_ends():
     assert outcome(batch_job(), host()).retry
     assert not outcome(batch_job(), host(), host()).retry
+    assert not outcome(batch_job(succeeded=1), host()).retry
     assert not outcome(batch_job("Failed"), host()).retry
+
+
+def test_a_sidecar_that_was_stopped_is_not_blamed():
+    failed = host(phase="Failed", state=exited(1, "loss is NaN"))
+    failed["spec"] = {"initContainers": [{"name": "agent", "restartPolicy": "Always"}]}
+    failed["status"]["initContainerStatuses"] = [{"name": "agent", "state": exited(143)}]
+    assert outcome(batch_job("Failed"), failed).events[0].message.endswith("loss is NaN")

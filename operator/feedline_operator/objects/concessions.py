@@ -1,0 +1,44 @@
+"""Lays a user's pod template over ours, where the defaults that would break it give way."""
+
+from typing import Any
+
+from feedline_operator.api.kinds import Manifest
+from feedline_operator.objects.merge import merge
+
+
+def customized(ours: Manifest, theirs: Manifest) -> Manifest:
+    """`ours` has one container. Whatever `theirs` sets itself stays, even if it contradicts itself."""
+    return merge(merge(ours, {"spec": _concessions(merge(ours, theirs)["spec"])}), theirs)
+
+
+def _concessions(spec: Manifest) -> Manifest:
+    concessions: Manifest = {}
+    main = spec["containers"][0]
+    parts = [spec, *spec["containers"], *_items(spec, "initContainers")]
+    if any(_field(part, "securityContext", "runAsUser") == 0 for part in parts):
+        concessions["securityContext"] = {"runAsNonRoot": None}
+    if _is_privileged(main):
+        concessions["containers"] = [
+            {"name": main["name"], "securityContext": {"allowPrivilegeEscalation": None}}
+        ]
+    if spec.get("hostNetwork"):
+        # The node's resolver knows neither the dispatcher nor the other hosts.
+        concessions["dnsPolicy"] = "ClusterFirstWithHostNet"
+    return concessions
+
+
+def _is_privileged(container: Manifest) -> bool:
+    added = _items(container, "securityContext", "capabilities", "add")
+    return bool(_field(container, "securityContext", "privileged")) or "CAP_SYS_ADMIN" in added
+
+
+def _field(value: Any, *path: str) -> Any:
+    """None where the template is malformed, which is for the API server to report."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _items(value: Any, *path: str) -> list[Any]:
+    items = _field(value, *path)
+    return items if isinstance(items, list) else []
