@@ -57,6 +57,8 @@ def copy_rows(cupy: Any, seconds: float, rounds: int) -> Iterator[list[str]]:
 
 
 def stall_rows(torch: Any, device: Any, steps: int, rounds: int) -> Iterator[list[str]]:
+    weights = torch.ones((2048, 2048) if device.type == "cuda" else (64, 64), device=device)
+
     def stall(batches: Iterator[Any]) -> float:
         """Milliseconds from asking for a batch until it is on the GPU."""
         waited = 0.0
@@ -66,7 +68,9 @@ def stall_rows(torch: Any, device: Any, steps: int, rounds: int) -> Iterator[lis
             if device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
             waited += time.perf_counter() - asked
-            time.sleep(STEP_SECONDS)
+            deadline = time.perf_counter() + STEP_SECONDS
+            while time.perf_counter() < deadline:  # real kernels, which the copies have to overlap
+                (weights @ weights)[0, 0].item()
         return 1000 * waited / steps
 
     dataset = torch.from_numpy(ready_array(IMAGE_BYTES, ROWS)).view(-1, ROWS, IMAGE_BYTES)

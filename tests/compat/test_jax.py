@@ -1,5 +1,6 @@
 import http.server
 import os
+import subprocess
 import sys
 import threading
 
@@ -63,3 +64,23 @@ def test_an_id_that_jax_would_wrap_is_refused():
     assert next(batches).tolist() == [1]
     with pytest.raises(fl.DeviceError, match=r"step 1 of epoch 0 .* do not fit JAX's int32"):
         next(batches)
+
+
+def test_64_bits_are_kept_where_the_trainer_has_asked_for_them():
+    import jax
+
+    huge = fl.source([1e300]).batch(1)
+    with pytest.raises(fl.DeviceError, match="do not fit JAX's float32"):
+        list(fl.Loader(huge, device=jax.devices()[0]))
+    with jax.enable_x64(True):
+        assert [batch.tolist() for batch in fl.Loader(huge, device=jax.devices()[0])] == [[1e300]]
+
+
+def test_a_trainer_exits_cleanly_with_copies_under_way():
+    script = """
+import jax, numpy as np, feedline as fl
+pipeline = fl.source({str(n): np.ones((64, 2), np.float32) for n in range(3000)}).batch(4)
+next(iter(fl.Loader(pipeline, device=jax.devices()[0])))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

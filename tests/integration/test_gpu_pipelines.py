@@ -190,6 +190,15 @@ class TestALoaderWithADevice:
         monkeypatch.setattr(simulated_cupy, "CAPACITY", 1 << 30)
         assert [row for batch in batches for row in batch.get()] == list(range(10))
 
+    def test_a_batch_is_safe_on_the_stream_that_is_current_when_it_is_handed_over(self, load, simulated_cupy):
+        batches = iter(load("counting", {"size": 80}, device="cuda"))
+        next(batches)
+        with simulated_cupy.cuda.Stream() as stream:
+            result = simulated_cupy.slow_copy(next(batches), 0.5)
+        assert len(list(batches)) == 18
+        stream.synchronize()
+        assert result.get().tolist() == [4, 5, 6, 7]
+
     def test_a_batch_is_not_spoilt_while_the_trainers_kernels_lag(self, load, simulated_cupy):
         results = [
             simulated_cupy.slow_copy(batch, 0.02) for batch in load("counting", {"size": 80}, device="cuda")

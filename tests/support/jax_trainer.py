@@ -64,5 +64,12 @@ for pipeline, options, reason in [
     with pytest.raises(fl.ConfigError, match=reason):
         len(fl.Loader(pipeline, **options))
 
+for pipeline, reason in [
+    (tokens.map(lambda rows: {"x": rows, "mean": np.ones(8)}), r"field \['mean'\] has shape \(8,\)"),
+    (fl.source(np.ones((4, 2))).batch(4, collate=list), "needs them stacked"),
+]:
+    with pytest.raises(fl.DeviceError, match=reason):
+        list(fl.Loader(pipeline, device=sequence))
+
 multihost_utils.sync_global_devices("end")
 print(f"host {HOST} is satisfied")

@@ -23,6 +23,9 @@ class Feed(Protocol):
     def poll(self, plan: Plan, position: Position) -> Chunk | None:
         """Like `read`, but None if that would wait for another process."""
 
+    def recover(self) -> None:
+        """A call was interrupted at an unknown point."""
+
     def stats(self) -> dict[str, Any]: ...
 
     def close(self) -> None: ...
@@ -53,6 +56,9 @@ class InProcessFeed:
         return chunk
 
     poll = read
+
+    def recover(self) -> None:
+        self._run = None
 
     def stats(self) -> dict[str, Any]:
         return {"stages": self._executor.model.totals().table()}

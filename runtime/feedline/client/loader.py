@@ -108,6 +108,7 @@ class Loader:
         self._feed: Feed | None = None
         self._plan: Plan | None = None
         self._closed = False
+        self._owner: int | None = None  # the process whose threads the feed depends on, if it has any
         self._loop: object = None  # the token of the one loop that may go on
         # Steps in hand: the cursor stands at `_chunk.data[_taken]`.
         self._chunk, self._taken = Chunk(), 0
@@ -246,9 +247,10 @@ class Loader:
         feed = (
             InProcessFeed(origin) if isinstance(origin, Pipeline) else RemoteFeed(origin, place, self._cursor)
         )
+        self._owner = os.getpid() if device != HOST or isinstance(feed, RemoteFeed) else None
         if device == HOST:
             return feed
-        return DeviceFeed(feed, device, feed.waits.copies.append if isinstance(feed, RemoteFeed) else None)
+        return DeviceFeed(feed, device)
 
     def _ready_plan(self) -> Plan:
         plan = self._open()
@@ -258,6 +260,8 @@ class Loader:
     def _require_open(self) -> None:
         if self._closed:
             raise FeedlineError("the loader is closed")
+        if self._owner and self._owner != os.getpid():
+            raise FeedlineError("this loader was opened before a fork; make a new one in the child process")
 
     def _moved(self) -> None:
         self._loop = None
@@ -274,12 +278,17 @@ class Loader:
 
     def _fetch(self, plan: Plan) -> None:
         assert self._feed is not None
+        self._require_open()
         # Let go of the old steps first, so that their memory can take the ones that we ask for next.
         self._chunk, self._taken = Chunk(), 0
         began = time.monotonic()
         self._first_fetch = self._first_fetch or began
         try:
             self._chunk = self._feed.read(plan, self._cursor.position)
+        except BaseException as error:
+            if not isinstance(error, FeedlineError):
+                self._feed.recover()
+            raise
         finally:
             self._wait_seconds += time.monotonic() - began
 

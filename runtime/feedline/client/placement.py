@@ -1,17 +1,20 @@
 """The feed whose steps are on the accelerator by the time that the trainer asks for them."""
 
+import threading
 from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.client.errand import Errand
 from feedline.client.feed import Feed
-from feedline.devices.copies import SpanSink
+from feedline.client.remote import RemoteFeed
 from feedline.devices.device import Device
 from feedline.devices.executor import OrderedExecutor
 from feedline.devices.jax_backend import JaxSharding
 from feedline.devices.nests import arrived, start_moving
 from feedline.errors import ConfigError, DeviceError, FeedlineError
+from feedline.pipeline.nest import FieldError, Path
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.wire.layout import Chunk
 
@@ -26,13 +29,19 @@ class _Moving(NamedTuple):
 
 
 class DeviceFeed:
-    """Wraps a feed. It has no thread that reads: each call starts the copies of the steps that have come."""
+    """Wraps a feed. After each step is taken, the copies of the next ones that have come are started."""
 
-    def __init__(self, feed: Feed, device: Device, sink: SpanSink | None) -> None:
+    def __init__(self, feed: Feed, device: Device) -> None:
         self._feed = feed
         self._device = device
-        self._sink = sink
+        remote = feed if isinstance(feed, RemoteFeed) else None
+        self._sink = remote.waits.copies.append if remote else None
+        # An in-process pipeline's code may run only inside next().
+        self._errand = Errand("place", self._move_ahead) if remote else None
+
+        self._lock = threading.Lock()
         self._executor = OrderedExecutor()
+        self._plan: Plan
         self._moving: deque[_Moving] = deque()
         # The steps after those, still on the host.
         self._chunk, self._taken = Chunk(), 0
@@ -42,29 +51,44 @@ class DeviceFeed:
         return self._feed.outline()
 
     def read(self, plan: Plan, position: Position) -> Chunk:
-        if position != (self._moving[0].position if self._moving else self._next):
-            self._forget(position)
-        try:
+        with self._lock:
+            self._plan = plan
+            if position != (self._moving[0].position if self._moving else self._next):
+                self._forget(position)
             if not self._moving:
-                self._start_next(plan, wait=True)
+                self._start_next(wait=True)
             step = self._moving.popleft()
-            data, valid = self._arrived(step, plan)
-            while len(self._moving) < STEPS_AHEAD and self._next and self._start_next(plan, wait=False):
-                pass
-        except BaseException:
-            self._forget(None)
-            raise
+        data, valid = self._arrived(step, plan)
+        if self._errand:
+            self._errand.kick()
+        else:
+            self._move_ahead()
         return Chunk([data], {0: valid})
 
     poll = read
+
+    def recover(self) -> None:
+        with self._lock:
+            self._forget(None)
+            self._feed.recover()
 
     def stats(self) -> dict[str, Any]:
         return {**self._feed.stats(), "device": repr(self._device), "steps_ahead": len(self._moving)}
 
     def close(self) -> None:
-        self._moving.clear()
-        self._chunk, self._taken = Chunk(), 0
+        if self._errand:
+            self._errand.stop()
         self._feed.close()
+        # The garbage collector may call this on a thread that holds the lock.
+        if self._lock.acquire(blocking=False):
+            self._moving.clear()
+            self._chunk, self._taken, self._next = Chunk(), 0, None
+            self._lock.release()
+
+    def _move_ahead(self) -> None:
+        with self._lock:
+            while len(self._moving) < STEPS_AHEAD and self._next and self._start_next(wait=False):
+                pass
 
     def _forget(self, position: Position | None) -> None:
         self._executor.abort(FeedlineError("the loader has moved on"))
@@ -73,8 +97,8 @@ class DeviceFeed:
         self._moving.clear()
         self._chunk, self._taken, self._next = Chunk(), 0, position
 
-    def _start_next(self, plan: Plan, wait: bool) -> bool:
-        position = self._next
+    def _start_next(self, wait: bool) -> bool:
+        plan, position = self._plan, self._next
         assert position is not None
         if self._taken == len(self._chunk.data):
             self._chunk, self._taken = Chunk(), 0
@@ -94,9 +118,13 @@ class DeviceFeed:
         self._taken += 1
         if valid is None:
             valid = np.ones(plan.rows_in_step(position.row), np.bool_)
-        self._moving.append(
-            _Moving(position, start_moving((data, valid), self._device, self._executor, self._sink))
+        stray = (
+            _not_by_rows(data, len(valid), self._device, ())
+            if isinstance(self._device, JaxSharding)
+            else None
         )
+        outcome = stray or start_moving((data, valid), self._device, self._executor, sink=self._sink)
+        self._moving.append(_Moving(position, outcome))
         self._next = plan.after(position, 1)
         return True
 
@@ -109,6 +137,33 @@ class DeviceFeed:
             where = f"step {plan.step_index(step.position)} of epoch {step.position.epoch}"
             raise DeviceError(f"cannot put {where} on {self._device}: {error}") from error
         return data, valid
+
+
+def _not_by_rows(value: Any, rows: int, device: Device, path: Path) -> DeviceError | None:
+    """A sharding joins the hosts' first axes, which is right only if those are the rows."""
+    if isinstance(value, np.ndarray):
+        if not device.takes(value) or len(value) == rows:
+            return None
+        problem = (
+            f"has shape {value.shape}, and a sharding needs its first axis to be this host's {rows} rows"
+        )
+        return DeviceError(str(FieldError(path, problem)))
+    if (
+        isinstance(value, list)
+        and len(value) == rows
+        and any(isinstance(row, np.ndarray | dict | tuple) for row in value)
+    ):
+        return DeviceError(
+            str(FieldError(path, "is a list with an item for each row, and a sharding needs them stacked"))
+        )
+    items = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list | tuple)
+        else ()
+    )
+    return next(filter(None, (_not_by_rows(item, rows, device, (*path, key)) for key, item in items)), None)
 
 
 def require_fit(device: Device, plan: Plan) -> None:

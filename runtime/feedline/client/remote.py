@@ -2,17 +2,16 @@
 
 import logging
 import math
-import os
 import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from feedline.client.cursor import Cursor
+from feedline.client.errand import Errand
 from feedline.client.link import Caller, Endpoint, Link
 from feedline.client.membership import Membership
 from feedline.client.ranks import Place
@@ -77,12 +76,13 @@ class RemoteFeed:
             rank=place.rank,
             world_size=place.world_size,
         )
-        self._pid = os.getpid()
         self._buffers = BufferPool(spare=8)
         self._membership = Membership(options.service, self)
 
         # Guards everything below.
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._received_bytes = 0
         self._scheduler = Scheduler[Link](options.prefetch_bytes)
         self._links: dict[Endpoint, Link] = {}
         self._open: set[Link] = set()
@@ -93,47 +93,59 @@ class RemoteFeed:
         self._fatal: FeedlineError | None = None
         self._obstacle = f"the dispatcher at {options.service}"
         self.waits = Waits(reader_label(options.pipeline, reader_id))
+        self._refill = Errand("refill", self._dispatch_locked)
         self._membership.start()
 
     # --- The trainer's thread
 
     def outline(self) -> Outline:
-        with self._trainers_turn():
+        with self._lock:
             return self._wait(lambda: self._outline)
 
     def read(self, plan: Plan, position: Position) -> Chunk:
-        with self._trainers_turn():
-            self._aim(plan, position)
-            return self._hand_over(self._wait(self._scheduler.take), plan, position)
+        with self._lock:
+            return self._take(plan, position) or self._hand_over(
+                self._wait(self._scheduler.take), plan, position
+            )
 
     def poll(self, plan: Plan, position: Position) -> Chunk | None:
-        with self._trainers_turn():
-            self._aim(plan, position)
-            if answer := self._fatal or self._scheduler.take():
-                return self._hand_over(answer, plan, position)
+        with self._lock:
+            return self._take(plan, position)
+
+    def _take(self, plan: Plan, position: Position) -> Chunk | None:
+        if position != self._expected:
+            self._plan, self._expected = plan, None
+            self._scheduler.restart(plan, position)
             self._expected = position
             self._dispatch()
-            return None
-
-    def _aim(self, plan: Plan, position: Position) -> None:
-        # Forgotten until the call succeeds, so that one after an error starts afresh.
-        expected, self._expected = self._expected, None
-        if position != expected:
-            self._plan = plan
-            self._scheduler.restart(plan, position)
+        answer = self._fatal or self._scheduler.take()
+        return self._hand_over(answer, plan, position) if answer else None
 
     def _hand_over(self, answer: Chunk | FeedlineError, plan: Plan, position: Position) -> Chunk:
+        # Forgotten unless we get through, so that a call after an error starts afresh.
+        self._expected = None
         if isinstance(answer, FeedlineError):
             raise answer
+        self._received_bytes += answer.nbytes
+        # Asking for more is most of the cost of a next(), and can wait while other steps are at hand.
+        if self._scheduler.buffered_bytes:
+            self._refill.kick()
+        else:
+            self._dispatch()
         self._expected = plan.after(position, len(answer.data))
-        self._report.totals.bytes += answer.nbytes
-        self._dispatch()
         return answer
 
+    def recover(self) -> None:
+        """After Ctrl-C, which may have fallen between noting a request and sending it."""
+        with self._lock:
+            self._expected = None
+            for link in self._open:
+                link.hang_up()
+
     def stats(self) -> dict[str, Any]:
-        with self._changed:
+        with self._lock:
             return {
-                "bytes": self._report.totals.bytes,
+                "bytes": self._received_bytes,
                 "buffered_bytes": self._scheduler.buffered_bytes,
                 "workers": len({link.endpoint.worker_id for link in self._open}),
                 "connections": dict(Counter(link.transport for link in self._open)),
@@ -144,24 +156,8 @@ class RemoteFeed:
     def close(self) -> None:
         """Takes no lock, since the garbage collector may call it on any thread, one of ours too."""
         self._membership.stop()
-        if not isinstance(threading.current_thread(), Link | Membership):
+        if not isinstance(threading.current_thread(), Link | Membership | Errand):
             self._membership.join(_CLOSE_SECONDS)
-
-    @contextmanager
-    def _trainers_turn(self) -> Iterator[None]:
-        if os.getpid() != self._pid:
-            raise FeedlineError("this loader was opened before a fork; make a new one in the child process")
-        with self._changed:
-            try:
-                yield
-            except FeedlineError:
-                raise
-            except BaseException:
-                # Ctrl-C may have fallen between noting a request and sending it.
-                self._expected = None
-                for link in self._open:
-                    link.hang_up()
-                raise
 
     def _wait(self, ready: Callable[[], T | None]) -> T:
         began, result = time.monotonic(), None
@@ -201,6 +197,10 @@ class RemoteFeed:
             f"workers are slow or frozen (see `feedline status {self._options.service}`)"
         )
 
+    def _dispatch_locked(self) -> None:
+        with self._lock:
+            self._dispatch()
+
     def _dispatch(self) -> None:
         if self._plan and not self._fatal:
             for link, request in self._scheduler.assign(time.monotonic()):
@@ -217,18 +217,19 @@ class RemoteFeed:
     # --- The membership's thread
 
     def report(self) -> control.Reader:
-        with self._changed:
+        with self._lock:
             report = control.Reader()
             report.CopyFrom(self._report)
             report.connections = len(self._open)
             report.parallelism = self._scheduler.parallelism
             report.epoch, report.row = self._cursor.position
             report.totals.steps, report.totals.wait_seconds = self._cursor.steps, self.waits.seconds
+            report.totals.bytes = self._received_bytes
             report.totals.held_up_seconds = self.waits.held_up_seconds
             return report
 
     def trace(self, start_ns: int, end_ns: int) -> XSpace:
-        with self._changed:
+        with self._lock:
             waits, overflowed = self.waits.spans(start_ns, end_ns)
         report = self._report
         title = f"reader {reader_label(report.pipeline, report.id)}, {report.job} rank {report.rank}".replace(
@@ -239,7 +240,7 @@ class RemoteFeed:
     def on_listing(self, listing: control.Listing, settled: bool) -> None:
         name, service = self._options.pipeline, self._options.service
         wanted = choose_endpoints(listing.workers, self._report.id, service.host)
-        with self._changed:
+        with self._lock:
             if not wanted:
                 self._obstacle = f"a worker that offers {name!r}: the dispatcher at {service} has none"
                 if listing.pipelines and settled and self._outline is None:
@@ -258,15 +259,16 @@ class RemoteFeed:
             self._dispatch()
 
     def on_dispatcher_error(self, error: FeedlineError) -> None:
-        with self._changed:
+        with self._lock:
             self._obstacle = f"the dispatcher: {error}"
             if isinstance(error, ProtocolError) and self._outline is None:
                 self._fail(error)
 
     def on_stop(self) -> None:
-        with self._changed:
+        with self._lock:
             self._fail(FeedlineError("the loader is closed"))
             self._scheduler.abandon()
+            self._refill.stop()
             links = {*self._links.values(), *self._open}
         for link in links:
             link.retire()
@@ -287,7 +289,7 @@ class RemoteFeed:
 
     def on_open(self, link: Link, welcome: data.Welcome) -> None:
         outline = decode_outline(welcome.outline)
-        with self._changed:
+        with self._lock:
             self._outline = self._outline or outline
             self._require_same_pipeline(self._outline, outline, welcome.code_version, link.endpoint)
             self._open.add(link)
@@ -307,7 +309,7 @@ class RemoteFeed:
         self._code_versions.add(code)
 
     def on_steps(self, link: Link, key: RendezvousKey, chunk: Chunk, last: bool) -> None:
-        with self._changed:
+        with self._lock:
             if self._scheduler.due(link) not in (None, (key.frame, key.iteration)):
                 raise ProtocolError(f"the transfer {key} holds other steps than were asked for")
             self._scheduler.answer(link, key.step_id, chunk, last, time.monotonic())
@@ -315,21 +317,21 @@ class RemoteFeed:
             self._changed.notify_all()
 
     def on_failure(self, link: Link, key: RendezvousKey, error: FeedlineError) -> None:
-        with self._changed:
+        with self._lock:
             self._scheduler.fail(link, key.step_id, error, time.monotonic())
             self._changed.notify_all()
 
     def on_started(self, link: Link, key: RendezvousKey) -> None:
-        with self._changed:
+        with self._lock:
             self._scheduler.started(link, key.step_id)
 
     def on_go_away(self, link: Link) -> None:
-        with self._changed:
+        with self._lock:
             self._scheduler.drain(link)
             self._dispatch()
 
     def on_close(self, link: Link, error: Exception) -> None:
-        with self._changed:
+        with self._lock:
             self._open.discard(link)
             self._scheduler.lose(link)
             # Once a worker has served this pipeline, another's refusal is that worker's problem.

@@ -36,13 +36,11 @@ class CopyNode:
         self.destination = destination
         self._sink = sink
         self._details = spans.current_step()
-        # Those of the thread that asks, whose work makes the source and will use the result.
-        self._streams = source.device.current_stream(), device.current_stream()
 
     def run(self) -> None:
         tensor, began = self.source.wait(), time.monotonic_ns()
-        down = self.source.device.download(tensor, self._streams[0])
-        up = self.device.upload(down.tensor, self._streams[1])
+        down = self.source.device.download(tensor)
+        up = self.device.upload(down.tensor)
         self._annotate(down.tensor, began, [ns for ns in (down.device_ns, up.device_ns) if ns is not None])
         if self.destination:
             self.destination.set_tensor(up.tensor)
@@ -86,6 +84,7 @@ def copy_to(
     """`source` on `device`. By default the copy is asynchronous, after this thread's earlier ones.
 
     With `mirror`, the result stays with the source, and asking again copies nothing.
+    `sink` takes the spans in place of a capture.
     """
     executor = executor or _own_executor()
     if found := source.mirror(device) if mirror or device == source.device else None:

@@ -2,15 +2,15 @@
 
 import importlib
 import threading
-from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
-from feedline.devices.device import Array, Copied, Device, native
+from feedline.devices.cupy_memory import LentBlocks, PinnedRing, mark, pinned_bytes
+from feedline.devices.device import Array, Copied, Device, native, own_this_thread, thread_is_ours
 from feedline.devices.names import DeviceName
 from feedline.errors import DeviceError
 
@@ -59,138 +59,93 @@ class CupyDevice(Device):
         with self._current():
             self._side = cupy.cuda.Stream(non_blocking=True)
         self._copying = threading.Lock()  # so that the side stream's events time one copy
-        # Each with the event that ends its last copy. The one that has waited longest comes first.
-        self._pinned: deque[tuple[Array, Any]] = deque()
-        self._unmade_buffers = threading.Semaphore(PINNED_BUFFERS)
-        self._stagers = ThreadPoolExecutor(_STAGING_THREADS, "feedline-stage")
+        self._pinned = PinnedRing(cupy, self._side, PINNED_BUFFERS, PIECE_BYTES)
+        self._blocks = LentBlocks(cupy, index)
+        self._stagers = ThreadPoolExecutor(_STAGING_THREADS, "feedline-stage", own_this_thread)
         self._generator: Any = None
 
-    def current_stream(self) -> Any:
-        return self._cupy.cuda.get_current_stream(self._index)
+    def claim(self, tensor: Any) -> None:
+        with self._current():
+            self._blocks.claim(self._cupy.cuda.get_current_stream())
 
-    def upload(self, array: Array, stream: Any) -> Copied:
+    def upload(self, array: Array) -> Copied:
         array = native(array)
         source = array.reshape(-1).view(np.uint8)
-        with self._current():
-            # From the pool of the stream that will use it, since CuPy reuses freed memory within a stream.
-            with stream:
-                tensor = self._cupy.empty(array.shape, array.dtype)
-            with self._on_side_stream(stream) as timing:
-                starts = range(0, len(source), PIECE_BYTES)
-                pieces = [(tensor.data.ptr + start, source[start : start + PIECE_BYTES]) for start in starts]
-                if len(pieces) == 1:
-                    self._send(*pieces[0])
-                else:
-                    # All must end before an error is raised, or one could write to a tensor that was freed.
-                    for sent in wait([self._stagers.submit(self._send, *piece) for piece in pieces]).done:
-                        sent.result()
+        with self._current(), self._copying, self._side, self._timed(self._side) as timing:
+            tensor = self._blocks.empty(array.shape, array.dtype)
+            starts = range(0, len(source), PIECE_BYTES)
+            pieces = [(tensor.data.ptr + start, source[start : start + PIECE_BYTES]) for start in starts]
+            if len(pieces) == 1:
+                self._send(*pieces[0])
+            else:
+                # All must end before an error is raised, or one could write to a tensor that was freed.
+                for sent in wait([self._stagers.submit(self._send, *piece) for piece in pieces]).done:
+                    sent.result()
         return Copied(tensor, timing[0])
 
-    def download(self, tensor: Any, stream: Any) -> Copied:
-        cuda = self._cupy.cuda
-        if not tensor.nbytes:
+    def download(self, tensor: Any) -> Copied:
+        cuda, size = self._cupy.cuda, tensor.nbytes
+        if not size:
             return Copied(np.empty(tensor.shape, tensor.dtype))
         with self._current():
-            with stream:
-                packed = self._cupy.ascontiguousarray(tensor)
-            pinned = self._pinned_bytes(tensor.nbytes)
-            with self._on_side_stream(stream) as timing:
-                kind = cuda.runtime.memcpyDeviceToHost
-                cuda.runtime.memcpyAsync(
-                    pinned.ctypes.data, packed.data.ptr, tensor.nbytes, kind, self._side.ptr
-                )
+            # An array does not know which stream is still writing it.
+            cuda.Device(self._index).synchronize()
+            pinned = pinned_bytes(self._cupy, size)
+            with self._copying, self._side, self._timed(self._side) as timing:
+                packed, kind = self._cupy.ascontiguousarray(tensor), cuda.runtime.memcpyDeviceToHost
+                cuda.runtime.memcpyAsync(pinned.ctypes.data, packed.data.ptr, size, kind, self._side.ptr)
         return Copied(pinned.view(tensor.dtype).reshape(tensor.shape), timing[0])
 
-    @contextmanager
-    def running(self, seed: int | None, timed: bool) -> Iterator[list[int]]:
-        """For a stage: this GPU is current, and with a `seed`, `cupy.random` is repeatable.
+    def seed(self, seed: int) -> None:
+        """Of the generator that `running` lends."""
+        with self._current():
+            self._generator = self._generator or self._cupy.random.RandomState(0)
+            self._generator.seed(seed)
 
-        With `timed`, it waits for the stage's kernels, and the list then holds their nanoseconds.
+    @contextmanager
+    def running(self, seeded: bool, timed: bool) -> Iterator[list[int]]:
+        """For a stage: this GPU is current, and if `seeded`, `cupy.random` draws from our generator.
+
+        If `timed`, it waits for the stage's kernels, and the list then holds their nanoseconds.
         """
-        timing: list[int] = []
-        with self._current(), self._seeded(seed):
-            began = self._mark(self.current_stream()) if timed else None
-            yield timing
-            if began:
-                timing.append(self._since(began, self.current_stream()))
+        random = self._cupy.random
+        with self._current(), ExitStack() as stack:
+            if seeded:
+                stack.callback(random.set_random_state, random.get_random_state())
+                random.set_random_state(self._generator)
+            yield stack.enter_context(self._timed(self._cupy.cuda.get_current_stream())) if timed else []
 
     @contextmanager
     def _current(self) -> Iterator[None]:
+        device = self._cupy.cuda.Device(self._index)
+        # Going back to a thread's default, GPU 0, would open a context there, which takes hundreds of MB.
+        if thread_is_ours():
+            device.use()
         try:
-            with self._cupy.cuda.Device(self._index):
+            with device:
                 yield
         except self._cupy.cuda.memory.OutOfMemoryError as error:
-            # What the pool keeps for later is of more use to the other processes on this GPU.
-            with self._cupy.cuda.Device(self._index):
-                self._cupy.get_default_memory_pool().free_all_blocks()
             raise DeviceError(
                 f"cuda:{self._index} is out of memory; use smaller batches, or fewer processes for each GPU "
                 f"({error})"
             ) from error
 
     @contextmanager
-    def _seeded(self, seed: int | None) -> Iterator[None]:
-        if seed is None:
-            yield
-            return
-        random = self._cupy.random
-        theirs, self._generator = random.get_random_state(), self._generator or random.RandomState(0)
-        self._generator.seed(seed)
-        random.set_random_state(self._generator)
-        try:
-            yield
-        finally:
-            random.set_random_state(theirs)
-
-    @contextmanager
-    def _on_side_stream(self, after: Any) -> Iterator[list[int]]:
-        """What is queued inside runs after the work now on `after`, and is complete when the block ends.
-
-        That work may still be writing the source, or using the memory that the destination was just given.
-        """
+    def _timed(self, stream: Any) -> Iterator[list[int]]:
+        """What is queued on `stream` inside the block is complete when it ends."""
         timing: list[int] = []
-        with self._copying:
-            self._side.wait_event(self._mark(after))
-            began = self._mark(self._side)
-            try:
-                yield timing
-            finally:
-                timing.append(self._since(began, self._side))
+        began = mark(self._cupy, stream)
+        try:
+            yield timing
+        finally:
+            ended = mark(self._cupy, stream)
+            ended.synchronize()
+            timing.append(int(1e6 * self._cupy.cuda.get_elapsed_time(began, ended)))
 
     def _send(self, address: int, piece: Array) -> None:
         runtime = self._cupy.cuda.runtime
-        with self._current():
-            buffer, last_copy = self._take_buffer()
-            try:
-                if last_copy:
-                    last_copy.synchronize()
-                buffer[: len(piece)] = piece
-                runtime.memcpyAsync(
-                    address, buffer.ctypes.data, len(piece), runtime.memcpyHostToDevice, self._side.ptr
-                )
-                last_copy = self._mark(self._side)
-            finally:
-                self._pinned.append((buffer, last_copy))
-
-    def _take_buffer(self) -> tuple[Array, Any]:
-        # There are more buffers than threads, so once all are made, one is always here.
-        if not self._unmade_buffers.acquire(blocking=False):
-            return self._pinned.popleft()
-        try:
-            return self._pinned_bytes(PIECE_BYTES), None
-        except BaseException:
-            self._unmade_buffers.release()
-            raise
-
-    def _pinned_bytes(self, size: int) -> Array:
-        """From CuPy's pool, which takes it back when its last view is gone."""
-        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
-
-    def _mark(self, stream: Any) -> Any:
-        # A blocking event sleeps while it waits. The default would spin on a core.
-        return stream.record(self._cupy.cuda.Event(block=True))
-
-    def _since(self, began: Any, stream: Any) -> int:
-        ended = self._mark(stream)
-        ended.synchronize()
-        return int(1e6 * self._cupy.cuda.get_elapsed_time(began, ended))
+        with self._current(), self._pinned.buffer() as buffer:
+            buffer[: len(piece)] = piece
+            runtime.memcpyAsync(
+                address, buffer.ctypes.data, len(piece), runtime.memcpyHostToDevice, self._side.ptr
+            )

@@ -1,5 +1,6 @@
 """What a back end must do, and the one for the host."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ class Device(ABC):
     """One place for tensors, as one library sees it.
 
     A copy returns only when it is complete. It runs on the copy executor's thread, which is what makes it
-    asynchronous. `stream` is what `current_stream` gave the thread that asked for the copy.
+    asynchronous.
     """
 
     def __init__(self, library: str, name: DeviceName, identity: Hashable = None) -> None:
@@ -31,19 +32,19 @@ class Device(ABC):
         self.name = name
         self._key = (library, name, identity)
 
-    def current_stream(self) -> Any:
-        return None
+    def claim(self, tensor: Any) -> None:  # noqa: B027 - most devices have no streams
+        """This thread's current stream is about to use `tensor`, so its memory must outlast that work."""
 
     def takes(self, array: Array) -> bool:
         """Whether `array` belongs on the device. What is not numbers stays on the host."""
         return array.dtype.kind in "biufc" or is_extended(array.dtype)
 
     @abstractmethod
-    def upload(self, array: Array, stream: Any) -> Copied:
+    def upload(self, array: Array) -> Copied:
         """The result may share memory with `array`."""
 
     @abstractmethod
-    def download(self, tensor: Any, stream: Any) -> Copied: ...
+    def download(self, tensor: Any) -> Copied: ...
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Device) and self._key == other._key
@@ -56,14 +57,26 @@ class Device(ABC):
 
 
 class _Host(Device):
-    def upload(self, array: Array, stream: Any) -> Copied:
+    def upload(self, array: Array) -> Copied:
         return Copied(array)
 
-    def download(self, tensor: Any, stream: Any) -> Copied:
+    def download(self, tensor: Any) -> Copied:
         return Copied(tensor)
 
 
 HOST: Device = _Host("NumPy", DeviceName("CPU", 0))
+
+
+_thread = threading.local()
+
+
+def own_this_thread() -> None:
+    """No caller minds which GPU is current on this thread."""
+    _thread.ours = True
+
+
+def thread_is_ours() -> bool:
+    return getattr(_thread, "ours", False)
 
 
 def native(array: Array) -> Array:

@@ -1,12 +1,18 @@
 """Runs nodes in order, on the caller's thread or on one of its own."""
 
+import atexit
 import os
 import threading
+import weakref
 from collections import deque
 from typing import Protocol
 
+from feedline.devices.device import own_this_thread
+from feedline.errors import DeviceError
+
 # The thread ends when it has had nothing to do for this long, so an executor needs no closing.
 _IDLE_SECONDS = 2.0
+_EXIT_SECONDS = 10.0
 
 
 class Node(Protocol):
@@ -25,7 +31,7 @@ class OrderedExecutor:
         self._pid = os.getpid()
         self._changed = threading.Condition(threading.Lock())
         self._queue: deque[Node] = deque()
-        self._working = False
+        self._thread: threading.Thread | None = None
 
     def submit(self, node: Node) -> None:
         """A synchronous executor runs the node now, and raises its error."""
@@ -36,15 +42,22 @@ class OrderedExecutor:
                 node.abort(error)
                 raise
             return
+        if _exiting.is_set():
+            node.abort(DeviceError("the interpreter is exiting"))
+            return
         if self._pid != os.getpid():  # a fork has our state, and not our thread
             self._reset()
         with self._changed:
             self._queue.append(node)
-            if self._working:
+            if self._thread:
                 self._changed.notify()
             else:
-                threading.Thread(target=self._work, name="feedline-copy", daemon=True).start()
-                self._working = True
+                self._thread = threading.Thread(target=self._work, name="feedline-copy", daemon=True)
+                _working.add(self)
+                # Exit handlers run newest first, and ours must run before a framework's.
+                atexit.unregister(_finish_all)
+                atexit.register(_finish_all)
+                self._thread.start()
 
     def abort(self, error: BaseException) -> None:
         """Abort every node that has not begun. Later ones run as usual."""
@@ -53,14 +66,24 @@ class OrderedExecutor:
         for node in queued:
             node.abort(error)
 
+    def _finish(self) -> None:
+        self.abort(DeviceError("the interpreter is exiting"))
+        with self._changed:
+            thread = self._thread
+            self._changed.notify()
+        if thread:
+            thread.join(_EXIT_SECONDS)
+
     def _work(self) -> None:
+        own_this_thread()
         while self._run_next():
             pass
 
     def _run_next(self) -> bool:
         with self._changed:
-            if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
-                self._working = False
+            self._changed.wait_for(lambda: self._queue or _exiting.is_set(), _IDLE_SECONDS)
+            if not self._queue:
+                self._thread = None
                 return False
             node = self._queue.popleft()
         try:
@@ -70,3 +93,15 @@ class OrderedExecutor:
             self.abort(error)
             node.abort(error)
         return True
+
+
+_exiting = threading.Event()
+_working: "weakref.WeakSet[OrderedExecutor]" = weakref.WeakSet()
+
+
+def _finish_all() -> None:
+    """A daemon thread that is inside PyTorch or JAX when the interpreter ends aborts the process."""
+    _exiting.set()
+    for executor in list(_working):
+        if executor._pid == os.getpid():
+            executor._finish()

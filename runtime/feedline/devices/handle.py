@@ -32,13 +32,14 @@ class TensorHandle:
         return self._error is not None
 
     def wait(self, timeout: float | None = None) -> Any:
-        """The tensor. If the handle is poisoned, every caller gets that error, now or later."""
-        if not self.ready:
+        """The tensor, for this thread's current stream. A poisoned handle raises its error, now or later."""
+        if self._tensor is _PENDING and self._error is None:
             if not self._pending.acquire(timeout=-1 if timeout is None else timeout):
                 raise TimeoutError(f"the tensor on {self.device} is not ready after {timeout} s")
             self._pending.release()
         if self._error is not None:
             raise self._error
+        self.device.claim(self._tensor)
         return self._tensor
 
     def set_tensor(self, tensor: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,19 @@ from feedline.errors import ConfigError, DeviceError
 
 
 class JaxDevice(Device):
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, sharding: Any = None) -> None:
         self._jax = sys.modules["jax"]
         if device.process_index != self._jax.process_index():
             raise ConfigError(f"{device} belongs to another host; take one of jax.local_devices()")
-        super().__init__("JAX", DeviceName(device.platform.upper(), device.id))
-        self._device = device
+        super().__init__("JAX", DeviceName(device.platform.upper(), device.id), sharding)
+        self._target = sharding or device
+        self._x64 = self._jax.config.jax_enable_x64
 
-    def upload(self, array: Array, stream: Any) -> Copied:
-        return Copied(self._jax.device_put(_narrowed(array), self._device).block_until_ready())
+    def upload(self, array: Array) -> Copied:
+        with _precision(self._x64):
+            return Copied(self._jax.device_put(_narrowed(array), self._target).block_until_ready())
 
-    def download(self, tensor: Any, stream: Any) -> Copied:
+    def download(self, tensor: Any) -> Copied:
         return Copied(np.asarray(tensor))
 
 
@@ -38,6 +41,7 @@ class JaxSharding(Device):
             raise ConfigError(f"a sharding over several devices must be a NamedSharding, not {sharding}")
         super().__init__("JAX", DeviceName("MESH"), sharding)
         self._sharding = sharding
+        self._x64 = jax.config.jax_enable_x64
         self._by_ndim: dict[int, Any] = {}
 
         # Each shard of the rows is named by where it would begin if there were a row for every device.
@@ -60,13 +64,16 @@ class JaxSharding(Device):
         # A scalar has no rows to share out, and each host's may differ.
         return array.ndim > 0 and super().takes(array)
 
-    def upload(self, array: Array, stream: Any) -> Copied:
+    def upload(self, array: Array) -> Copied:
+        with _precision(self._x64):
+            return self._upload(_narrowed(array))
+
+    def _upload(self, array: Array) -> Copied:
         per_shard, uneven = divmod(len(array), self.local_shards)
         if uneven:
             raise DeviceError(
                 f"{len(array)} rows cannot be shared among this host's {self.local_shards} shards"
             )
-        array = _narrowed(array)
 
         def part(index: tuple[slice, ...]) -> Array:
             slot = self._slots[(index[0].start or 0) // per_shard] if per_shard else 0
@@ -78,7 +85,7 @@ class JaxSharding(Device):
             self._jax.make_array_from_callback(shape, self._for(array.ndim), part).block_until_ready()
         )
 
-    def download(self, tensor: Any, stream: Any) -> Copied:
+    def download(self, tensor: Any) -> Copied:
         return Copied(np.asarray(tensor))
 
     def _for(self, ndim: int) -> Any:
@@ -90,15 +97,22 @@ class JaxSharding(Device):
         return self._by_ndim[ndim]
 
 
+def _precision(x64: bool) -> AbstractContextManager[Any]:
+    """That of the thread that chose the device, since `jax.enable_x64` holds for one thread only."""
+    jax = sys.modules["jax"]
+    return nullcontext() if x64 == jax.config.jax_enable_x64 else jax.enable_x64(x64)
+
+
 def _narrowed(array: Array) -> Array:
     """Unless told otherwise, JAX makes 64-bit numbers 32-bit, and would wrap a large id without a word."""
     array = native(array)
     dtype = sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype:
         return array
-    narrow = array.astype(dtype)
-    if dtype.kind in "iu" and (narrow != array).any():
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    if (narrow != array if dtype.kind in "iu" else np.isinf(narrow) != np.isinf(array)).any():
         raise DeviceError(
-            f"an {array.dtype} array holds values that do not fit JAX's {dtype}; set jax_enable_x64"
+            f"an array of {array.dtype} holds values that do not fit JAX's {dtype}; set jax_enable_x64"
         )
     return narrow

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from feedline.devices.cupy_backend import CupyDevice, load_cupy
-from feedline.devices.device import HOST, Device
+from feedline.devices.device import HOST, Device, own_this_thread
 from feedline.devices.handle import TensorHandle
 from feedline.devices.jax_backend import JaxDevice, JaxSharding
 from feedline.devices.names import DeviceName
@@ -19,6 +19,7 @@ def spread_over_gpus(process_index: int) -> None:
     """From now on a bare `cuda` is this process's share of the GPUs, and not CuPy's current one."""
     global _process_index
     _process_index = process_index
+    own_this_thread()
 
 
 def find_device(spec: Any) -> Device:
@@ -34,7 +35,7 @@ def find_device(spec: Any) -> Device:
     if jax and isinstance(spec, jax.Device):
         return JaxDevice(spec)
     if jax and isinstance(spec, jax.sharding.SingleDeviceSharding):
-        return JaxDevice(*spec.device_set)
+        return JaxDevice(next(iter(spec.device_set)), spec)
     if jax and isinstance(spec, jax.sharding.Sharding):
         return JaxSharding(spec)
     raise ConfigError(

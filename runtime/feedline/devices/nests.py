@@ -12,7 +12,11 @@ from feedline.devices.handle import TensorHandle
 
 
 def start_moving(
-    nest: Any, device: Device, executor: OrderedExecutor | None = None, sink: SpanSink | None = None
+    nest: Any,
+    device: Device,
+    executor: OrderedExecutor | None = None,
+    *,
+    sink: SpanSink | None = None,
 ) -> Any:
     """The nest with a handle in place of each array that belongs on `device`. Nothing is waited for."""
 
@@ -31,7 +35,11 @@ def start_moving(
 
 def arrived(nest: Any) -> Any:
     """Waits for every handle, and puts its tensor in its place."""
-    return _map(lambda leaf: leaf.wait() if isinstance(leaf, TensorHandle) else leaf, nest)
+    return _map(_tensor, nest)
+
+
+def _tensor(leaf: Any) -> Any:
+    return leaf.wait() if isinstance(leaf, TensorHandle) else leaf
 
 
 def _map(function: Callable[[Any], Any], nest: Any) -> Any:

@@ -28,23 +28,22 @@ class TorchDevice(Device):
             "PyTorch", DeviceName("GPU" if self._side else device.type.upper(), device.index or 0)
         )
 
-    def current_stream(self) -> Any:
-        return self._torch.cuda.current_stream(self._device) if self._side else None
+    def claim(self, tensor: Any) -> None:
+        if self._side:
+            tensor.record_stream(self._torch.cuda.current_stream(self._device))
 
-    def upload(self, array: Array, stream: Any) -> Copied:
+    def upload(self, array: Array) -> Copied:
         tensor = self._from_numpy(native(array))
         if not self._side:
             return Copied(tensor.to(self._device))
         with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._side):
             moved = tensor.pin_memory().to(self._device, non_blocking=True)
         self._side.synchronize()
-        # Or its memory could go to the next copy while the trainer's kernels still read it.
-        moved.record_stream(stream)
         return Copied(moved)
 
-    def download(self, tensor: Any, stream: Any) -> Copied:
-        if stream is not None:
-            stream.synchronize()
+    def download(self, tensor: Any) -> Copied:
+        if self._side:
+            self._torch.cuda.synchronize(self._device)
         return Copied(torch_to_numpy(tensor))
 
     def _from_numpy(self, array: Array) -> Any:

@@ -55,6 +55,6 @@ def global_seeds(row_key: tuple[int, ...]) -> tuple[int, int, int]:
     return python, numpy, torch
 
 
-def gpu_seed(stage: int, row_key: tuple[int, ...]) -> int:
-    """The seed of `cupy.random` in the stage that is number `stage` after `batch`."""
-    return int.from_bytes(derive(b"gpu", (stage, *row_key), 8), "little")
+def gpu_seed(gpu: int, row_key: tuple[int, ...]) -> int:
+    """One step's seed for `cupy.random`. `gpu` counts the GPUs that the pipeline draws on."""
+    return int.from_bytes(derive(b"gpu", (gpu, *row_key), 8), "little")

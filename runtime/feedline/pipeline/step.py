@@ -126,25 +126,33 @@ class StepFunction:
                 _add_mask(data, batching.mask, rows.positions < self._plan.rows)
             if observer:
                 observer.passed(name, data)
-            for index, stage in enumerate(stages):
+            if stages and not self._pure:
+                self._seed_gpus(key)
+            for stage in stages:
                 name = stage.name
-                data = (
-                    _apply_on_gpu(stage, index, data, key, observer) if stage.gpu else stage.apply(data, key)
-                )
+                data = _apply_on_gpu(stage, data, key, observer) if stage.gpu else stage.apply(data, key)
                 if observer:
                     observer.passed(name, data)
             return to_plain(data)
         except USER_FAILURES as error:
             raise stage_failure(error, name, None, rows.records.tolist()) from error
 
+    def _seed_gpus(self, key: tuple[int, ...]) -> None:
+        drawing = (stage for stage in self._pipeline.batch_stages if stage.gpu and not stage.pure)
+        for index, gpu in enumerate(dict.fromkeys(map(_gpu_of, drawing))):
+            gpu.seed(gpu_seed(index, key))
 
-def _apply_on_gpu(
-    stage: Stage, index: int, data: Any, key: tuple[int, ...], observer: Observer | None
-) -> Any:
+
+def _gpu_of(stage: Stage) -> CupyDevice:
     gpu = find_device(stage.gpu)
     assert isinstance(gpu, CupyDevice)
+    return gpu
+
+
+def _apply_on_gpu(stage: Stage, data: Any, key: tuple[int, ...], observer: Observer | None) -> Any:
+    gpu = _gpu_of(stage)
     # Timing makes the stage wait for its kernels, so only a watched step pays for it.
-    with gpu.running(None if stage.pure else gpu_seed(index, key), timed=observer is not None) as timing:
+    with gpu.running(seeded=not stage.pure, timed=observer is not None) as timing:
         data = stage.apply(data, key)
     if observer:
         observer.ran_on_gpu(stage.name, str(gpu.name), timing[0])

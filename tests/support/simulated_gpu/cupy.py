@@ -27,6 +27,7 @@ _HOST_TO_DEVICE, _DEVICE_TO_HOST = 1, 2
 
 _thread = threading.local()
 _streams = {}
+contexts = set()  # the GPUs that some thread has made current
 copies = []  # (kind, stream, bytes)
 
 
@@ -51,18 +52,27 @@ def _getDeviceCount():
 
 
 def _getDevice():
-    return _thread.__dict__.get("devices", [0])[-1]
+    return getattr(_thread, "device", 0)
 
 
 class Device:
     def __init__(self, device=None):
         self.id = _getDevice() if device is None else device
 
+    def use(self):
+        _thread.device = self.id
+        contexts.add(self.id)
+
+    def synchronize(self):
+        for stream in [each for each in _streams.values() if each.device_id == self.id]:
+            stream.synchronize()
+
     def __enter__(self):
-        _thread.__dict__.setdefault("devices", [0]).append(self.id)
+        _thread.__dict__.setdefault("previous", []).append(Device())
+        self.use()
 
     def __exit__(self, *_):
-        _thread.devices.pop()
+        _thread.previous.pop().use()
 
 
 class Event:
@@ -71,6 +81,10 @@ class Event:
 
     def synchronize(self):
         self._reached.wait()
+
+    @property
+    def done(self):
+        return self._reached.is_set()
 
     def _reach(self):
         self._time = time.monotonic()
@@ -102,9 +116,6 @@ class Stream:
             raise CUDARuntimeError(400)
         self._work.put(event._reach)
         return event
-
-    def wait_event(self, event):
-        self._work.put(event.synchronize)
 
     def synchronize(self):
         with Device(self.device_id):
@@ -159,19 +170,12 @@ class MemoryPool:
     def holds(self, address, size):
         return any(0 <= address - block.ctypes.data <= len(block) - size for block in self.blocks)
 
-    def free_all_blocks(self, stream=None):
-        self._free.clear()
-
     def _take_back(self, block, arena):
         self.in_use -= len(block)
         self._free[arena, len(block)].append(block)
 
 
 device_pool, pinned_pool = MemoryPool(), MemoryPool()
-
-
-def get_default_memory_pool():
-    return device_pool
 
 
 def alloc_pinned_memory(size):
@@ -189,8 +193,28 @@ def _memcpyAsync(dst, src, size, kind, stream):
 # --- Arrays
 
 
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self.bytes, self.owner, self.device_id = (ctypes.c_char * size).from_address(ptr), owner, device_id
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem = mem
+
+
 class ndarray:
-    def __init__(self, values, lease, device):
+    def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
+        values = np.frombuffer(memptr.mem.bytes, dtype).reshape(shape)
+        self._hold(values, memptr, Device(memptr.mem.device_id))
+
+    @classmethod
+    def _over(cls, values, lease, device):
+        array = cls.__new__(cls)
+        array._hold(values, lease, device)
+        return array
+
+    def _hold(self, values, lease, device):
         self._values, self._lease, self.device = values, lease, device
         self.shape, self.dtype, self.nbytes, self.ndim = (
             values.shape,
@@ -216,7 +240,7 @@ class ndarray:
     def __getitem__(self, index):
         if any(isinstance(part, np.ndarray) for part in np.index_exp[index]):
             return _kernel(lambda values: values[index], self)
-        return ndarray(self._values[index], self._lease, self.device)
+        return ndarray._over(self._values[index], self._lease, self.device)
 
     def astype(self, dtype):
         return _kernel(lambda values: values.astype(dtype), self)
@@ -234,7 +258,7 @@ class ndarray:
 def empty(shape, dtype=float, order="C"):
     size = np.dtype(dtype).itemsize * int(np.prod(shape))
     lease, block = device_pool.lend(size, get_current_stream())
-    return ndarray(block.view(dtype).reshape(shape), lease, Device())
+    return ndarray._over(block.view(dtype).reshape(shape), lease, Device())
 
 
 def _kernel(function, *arguments, delay=DELAY):
@@ -281,11 +305,13 @@ random = SimpleNamespace(
 cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
+    MemoryPointer=MemoryPointer,
     Stream=Stream,
+    UnownedMemory=UnownedMemory,
     alloc_pinned_memory=alloc_pinned_memory,
     get_current_stream=get_current_stream,
     get_elapsed_time=get_elapsed_time,
-    memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError, MemoryPool=MemoryPool),
+    memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
         getDevice=_getDevice,

@@ -62,10 +62,10 @@ class Gated(Device):
         if opened:
             self.gate.set()
 
-    def upload(self, array, stream):
+    def upload(self, array):
         raise OSError("this device takes nothing")
 
-    def download(self, tensor, stream):
+    def download(self, tensor):
         self.entered.release()
         self.gate.wait()
         self.downloads.append(tensor)

@@ -5,47 +5,65 @@ import importlib
 import inspect
 import re
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
 import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.devices import cupy_backend
+from feedline.devices import cupy_backend, cupy_memory
 from feedline.devices.copies import copy_to, to_device, to_host
 from feedline.devices.device import HOST
 from feedline.devices.handle import TensorHandle
-from feedline.devices.lookup import find_device
+from feedline.devices.lookup import find_device, spread_over_gpus
 from tests.support.gpus import load_simulator
+from tests.support.waiting import wait_for
 
 ONES = np.ones(1000, np.float32)
 
 
-def test_a_download_waits_for_the_kernels_that_make_its_source(simulated_cupy):
+def test_a_download_waits_for_the_kernels_that_make_its_source_on_any_stream(simulated_cupy):
     gpu = find_device("cuda:1")
     with simulated_cupy.cuda.Device(1), simulated_cupy.cuda.Stream():
         result = simulated_cupy.slow_copy(to_device(ONES, gpu), 0.2)
-        handle = copy_to(TensorHandle(gpu, result), HOST)
-    assert np.array_equal(handle.wait(), ONES)
+    assert np.array_equal(to_host(TensorHandle(gpu, result)), ONES)
 
 
-def test_an_upload_does_not_overwrite_memory_that_a_queued_kernel_still_reads(simulated_cupy):
-    gpu = find_device("cuda")
-    batch = to_device(ONES, gpu)
-    address, result = batch.data.ptr, simulated_cupy.slow_copy(batch, 0.2)
-    del batch
-    while (following := to_device(2 * ONES, gpu)).data.ptr != address:
-        pass  # the copy thread let go of the first batch a moment late
-    assert np.array_equal(result.get(), ONES)
-    assert np.array_equal(following.get(), 2 * ONES)
+def test_memory_that_a_queued_kernel_still_reads_is_reused_only_afterwards(simulated_cupy):
+    gpu, release = find_device("cuda"), threading.Event()
+    with simulated_cupy.cuda.Stream() as stream:
+        view = to_device(ONES, gpu)[:500]
+        stream.launch(release.wait)
+        address, result = view.data.ptr, simulated_cupy.slow_copy(view, 0)
+    del view
+    # These return while the stream is blocked, so copies overlap kernels.
+    assert address not in [to_device(2 * ONES, gpu).data.ptr for _ in range(10)]
+    release.set()
+    stream.synchronize()
+    assert np.array_equal(result.get(), ONES[:500])
+    held = []
+    wait_for(lambda: held.append(to_device(ONES, gpu)) or held[-1].data.ptr == address, "the block's reuse")
 
 
-def test_a_copy_overlaps_kernels_that_were_queued_after_it_began(simulated_cupy):
-    gpu, compute = find_device("cuda"), simulated_cupy.cuda.get_current_stream()
-    to_device(ONES, gpu)
-    assert [(stream is compute, stream.non_blocking) for _, stream, _ in simulated_cupy.copies] == [
-        (False, True)
-    ]
+def test_gpu_memory_is_flat_over_an_epoch(simulated_cupy):
+    for batch in fl.Loader(fl.source(np.ones((100, 1000))).batch(1), device="cuda"):
+        batch.get()
+    assert len(simulated_cupy.device_pool.blocks) < 30
+
+
+def test_a_worker_on_another_gpu_opens_no_context_on_the_first(simulated_cupy, monkeypatch):
+    def work():
+        spread_over_gpus(3)
+        return list(
+            fl.Loader(fl.source(np.ones((2, 5 << 20), np.uint8)).batch(1).to("cuda").map(lambda x: x * 2))
+        )
+
+    monkeypatch.setattr("feedline.devices.lookup._process_index", None)
+    with ThreadPoolExecutor(1) as pool:
+        assert [set(batch[0, ::4096]) for batch in pool.submit(work).result()] == [{2}, {2}]
+    assert simulated_cupy.contexts == {1}
 
 
 def test_pinned_buffers_are_reused_and_never_before_their_copy_ends(simulated_cupy, monkeypatch):
@@ -96,7 +114,9 @@ def real_parameters(function):
 
 def names_used_by_the_back_end():
     """Every `cupy.a.b` in its source, through the aliases that it makes."""
-    source = ast.unparse(ast.parse(inspect.getsource(cupy_backend))).replace("self._cupy", "cupy")
+    source = ast.unparse(ast.parse(inspect.getsource(cupy_backend) + inspect.getsource(cupy_memory))).replace(
+        "self._cupy", "cupy"
+    )
     aliases = {"cupy": "", "cuda": "cuda.", "runtime": "cuda.runtime.", "random": "random."}
     chains = [ast.unparse(node) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)]
     roots = [chain.partition(".") for chain in chains if "(" not in chain]
@@ -105,9 +125,11 @@ def names_used_by_the_back_end():
 
 METHODS = [
     "cuda.Stream.record",
-    "cuda.Stream.wait_event",
+    "cuda.Stream.synchronize",
+    "cuda.Device.use",
+    "cuda.Device.synchronize",
+    "cuda.Event.done",
     "cuda.Event.synchronize",
-    "cuda.memory.MemoryPool.free_all_blocks",
     "random.RandomState.seed",
 ]
 
