@@ -150,13 +150,14 @@ class TestALoaderWithADevice:
 
     def test_copies_run_ahead_and_the_state_does_not(self, load, simulated_cupy):
         loader = load("counting", {"size": 4000}, device="cuda")
-        batches, taken = iter(loader), []
-        wait_for(
-            lambda: taken.append(next(batches)) or loader.stats()["steps_ahead"] == 2, "steps to be on hand"
-        )
+        next(iter(loader))
         # Two arrays a step: the data and the marks.
-        wait_for(lambda: len(simulated_cupy.copies) == 2 * (len(taken) + 2), "their copies to begin unasked")
-        assert (loader.state_dict()["row"], loader.stats()["steps"]) == (4 * len(taken), len(taken))
+        wait_for(lambda: len(simulated_cupy.copies) == 2 * 3, "two more steps to be copied unasked")
+        assert (loader.state_dict()["row"], loader.stats()["steps"], loader.stats()["steps_ahead"]) == (
+            4,
+            1,
+            2,
+        )
 
     def test_keeps_the_rules_for_epochs_and_seeks(self, load, simulated_cupy):
         plain, placed = (

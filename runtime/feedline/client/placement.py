@@ -29,7 +29,7 @@ class _Moving(NamedTuple):
 
 
 class DeviceFeed:
-    """Wraps a feed. After each step is taken, the copies of the next ones that have come are started."""
+    """Wraps a feed. It starts the copies of the next steps as soon as they have come and there is room."""
 
     def __init__(self, feed: Feed, device: Device) -> None:
         self._feed = feed
@@ -37,7 +37,10 @@ class DeviceFeed:
         remote = feed if isinstance(feed, RemoteFeed) else None
         self._sink = remote.waits.copies.append if remote else None
         # An in-process pipeline's code may run only inside next().
-        self._errand = Errand("place", self._move_ahead) if remote else None
+        self._errand: Errand | None = None
+        if remote:
+            self._errand = Errand("place", self._move_ahead)
+            remote.on_arrival = self._errand.kick
 
         self._lock = threading.Lock()
         self._executor = OrderedExecutor()

@@ -93,6 +93,8 @@ class RemoteFeed:
         self._fatal: FeedlineError | None = None
         self._obstacle = f"the dispatcher at {options.service}"
         self.waits = Waits(reader_label(options.pipeline, reader_id))
+        self.on_arrival: Callable[[], None] = lambda: None
+        """Called under the lock when steps come."""
         self._refill = Errand("refill", self._dispatch_locked)
         self._membership.start()
 
@@ -313,6 +315,7 @@ class RemoteFeed:
             if self._scheduler.due(link) not in (None, (key.frame, key.iteration)):
                 raise ProtocolError(f"the transfer {key} holds other steps than were asked for")
             self._scheduler.answer(link, key.step_id, chunk, last, time.monotonic())
+            self.on_arrival()
             self._dispatch()
             self._changed.notify_all()
 

@@ -81,7 +81,7 @@ class LentBlocks:
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     def claim(self, stream: Any) -> None:
-        """`stream` will read a lent array. Call it on its own thread, as a default stream may be per thread."""
+        """`stream` will read a lent array. Call this on its thread: a default stream may be per thread."""
         with self._lock:
             self._streams.pop(stream.ptr, None)
             self._streams[stream.ptr] = stream

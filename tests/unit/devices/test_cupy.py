@@ -105,11 +105,9 @@ def test_what_is_missing_is_named(simulated_cupy, monkeypatch):
 
 def real_parameters(function):
     """Cython's functions have their signature only in the first line of their docstring."""
-    try:
-        return list(inspect.signature(function).parameters)
-    except ValueError:
-        declared = re.match(r"[\w.]+\((.*?)\)", function.__doc__)[1]
-        return [part.partition("=")[0].split()[-1] for part in declared.split(",") if part]
+    if declared := re.match(r"\s*[\w.]+\((.*?)\)", function.__doc__ or ""):
+        return [part.partition("=")[0].split()[-1] for part in declared[1].split(",") if part]
+    return list(inspect.signature(function).parameters)
 
 
 def names_used_by_the_back_end():
