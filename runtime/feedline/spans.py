@@ -1,7 +1,7 @@
 """What a process did and when, kept only while a capture asks for it."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -17,23 +17,37 @@ class Span(NamedTuple):
 
 
 class Recorder:
-    """Keeps the first `capacity` spans, and counts the rest."""
+    """Keeps the first `capacity` spans, and counts the rest.
+
+    Making a span costs more than what it describes may have. So a caller hands over a way to make its spans,
+    and that is called once the capture is over.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self._capacity = self._room = capacity
         self._lock = threading.Lock()
-        self.spans: list[Span] = []
-        self.dropped = 0
+        self._makers: list[Callable[[], Iterable[Span]]] = []
+        self.has_a_step = False
 
     @property
     def full(self) -> bool:
-        return len(self.spans) >= self._capacity
+        return self._room <= 0
 
-    def add(self, *spans: Span) -> None:
+    @property
+    def dropped(self) -> int:
+        return max(0, -self._room)
+
+    def add(self, span: Span) -> None:
+        self.add_later(1, lambda: (span,))
+
+    def add_later(self, count: int, make: Callable[[], Iterable[Span]]) -> None:
         with self._lock:
-            kept = spans[: self._capacity - len(self.spans)]
-            self.spans += kept
-            self.dropped += len(spans) - len(kept)
+            if self._room > 0:
+                self._makers.append(make)
+            self._room -= count
+
+    def spans(self) -> list[Span]:
+        return [span for make in self._makers.copy() for span in make()][: self._capacity]
 
 
 recorder: Recorder | None = None

@@ -234,10 +234,10 @@ class RemoteFeed:
         with self._lock:
             waits, overflowed = self.waits.spans(start_ns, end_ns)
         report = self._report
-        title = f"reader {reader_label(report.pipeline, report.id)}, {report.job} rank {report.rank}".replace(
-            "  ", " "
+        place = f"{report.job} rank {report.rank}".strip()
+        return waits_trace(
+            f"reader {reader_label(report.pipeline, report.id)}, {place}", waits, overflowed, start_ns
         )
-        return waits_trace(title, waits, overflowed, start_ns)
 
     def on_listing(self, listing: control.Listing, settled: bool) -> None:
         name, service = self._options.pipeline, self._options.service

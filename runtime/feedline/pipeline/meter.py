@@ -1,6 +1,7 @@
 """Times a block's stages, for the cost model and for a capture."""
 
 import os
+import threading
 from collections import defaultdict
 from time import monotonic_ns, thread_time_ns
 from typing import Any
@@ -13,6 +14,10 @@ from feedline.pipeline.plan import Position
 STAGES_ROW = "stages"
 
 _ITEMS_SIZED = 64
+# Reading the CPU clock is a system call, which would double the time of the cheapest stages.
+_TOO_SHORT_TO_HAVE_SLEPT_NS = 40_000
+
+_thread = threading.local()
 
 
 class _Lap:
@@ -35,7 +40,7 @@ class _Lap:
 
 
 class Meter(Observer):
-    """Starts when it is made. It reads the CPU clock, a system call, only if there is a `model` to add to."""
+    """Starts when it is made. It keeps CPU time and bytes only if there is a `model` to add to."""
 
     def __init__(
         self,
@@ -49,6 +54,7 @@ class Meter(Observer):
         self._recorder = recorder
         self._laps = defaultdict[str, _Lap](_Lap)
         self._steps = steps
+        self._used_gpu = False
         self._details = _step_details(run, position, steps) if recorder else {}
         spans.set_current_step(self._details)
         if self._model:
@@ -57,35 +63,34 @@ class Meter(Observer):
         self._began = self._wall = monotonic_ns()
 
     def spent(self, stage: str) -> None:
-        self._lap(stage, None).together = True
+        self.passed(stage, None)
+        self._laps[stage].together = True
 
     def ran_on_gpu(self, stage: str, gpu: str, nanoseconds: int) -> None:
+        self._used_gpu = True
         self._laps[stage].device_ns += nanoseconds
         if self._recorder:
             now = monotonic_ns()
             self._recorder.add(spans.Span(f"kernels on {gpu}", stage, now - nanoseconds, now, self._details))
 
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
-        lap = self._lap(stage, record)
-        if self._model and not lap.results:
-            lap.bytes = size_of(value)
-        lap.results += 1
-
-    def _lap(self, stage: str, record: int | None) -> _Lap:
         lap, now = self._laps[stage], monotonic_ns()
         elapsed, self._wall = now - self._wall, now
         lap.wall_ns += elapsed
         if elapsed > lap.slowest_ns:
             lap.slowest_ns, lap.slowest_record = elapsed, record
         if self._model:
-            cpu = thread_time_ns()
-            lap.cpu_ns += cpu - self._cpu
-            self._cpu = cpu
-        return lap
+            used = elapsed if elapsed < _TOO_SHORT_TO_HAVE_SLEPT_NS else max(0, thread_time_ns() - self._cpu)
+            lap.cpu_ns += used
+            self._cpu += used
+            if value is not None:
+                if not lap.results:
+                    lap.bytes = size_of(value)
+                lap.results += 1
 
     def finish(self) -> None:
         spans.set_current_step({})
-        if COPY in self._laps and any(lap.device_ns for lap in self._laps.values()):
+        if self._used_gpu:
             # The way back from the GPU, in which this thread sleeps.
             self._laps[COPY].device_ns = max(0, self._laps[COPY].wall_ns - self._laps[COPY].cpu_ns)
         if self._model:
@@ -97,7 +102,8 @@ class Meter(Observer):
             }
             self._model.add(Costs(self._steps, stages, (_queued_ns() - self._queued) / 1e9))
         if self._recorder:
-            self._recorder.add(*self._spans())
+            self._recorder.has_a_step = True
+            self._recorder.add_later(len(self._laps), self._spans)
 
     def _spans(self) -> list[spans.Span]:
         """Records pass through the stages one by one. Each stage's time is shown in one piece."""
@@ -145,10 +151,8 @@ def size_of(value: Any, depth: int = 4) -> int:
 def _queued_ns() -> int:
     """How long this thread has been ready to run with no core to run on, where Linux says."""
     try:
-        fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        if not hasattr(_thread, "schedstat"):
+            _thread.schedstat = open("/proc/thread-self/schedstat", "rb", 0)  # noqa: SIM115 - it goes with the thread
+        return int(os.pread(_thread.schedstat.fileno(), 128, 0).split()[1])
     except OSError:
         return 0
-    try:
-        return int(os.read(fd, 128).split()[1])
-    finally:
-        os.close(fd)

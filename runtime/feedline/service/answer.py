@@ -97,12 +97,15 @@ class Answer:
             "reader": self._run.info.reader,
             "region": region,
         }
-        for index, (_, leaf) in enumerate(block.leaves[:_MOST_ANNOTATED_ARRAYS]):
-            dtype, shape = str(leaf.dtype), str(list(leaf.shape))
-            details = {**common, "dtype": dtype, "shape": shape, "bytes": leaf.nbytes}
-            recorder.add(
-                spans.Span("memory", dtype + shape, now + 1000 * index, now + 1000 * (index + 1), details)
-            )
+        arrays = [(leaf.dtype, leaf.shape, leaf.nbytes) for _, leaf in block.leaves[:_MOST_ANNOTATED_ARRAYS]]
+
+        def make() -> Iterator[spans.Span]:
+            for index, (dtype, shape, size) in enumerate(arrays):
+                details = {**common, "dtype": str(dtype), "shape": str(list(shape)), "bytes": size}
+                start = now + 1000 * index
+                yield spans.Span("memory", f"{dtype}{list(shape)}", start, start + 1000, details)
+
+        recorder.add_later(len(arrays), make)
 
     def _begin_frame(self, first: FlatBlock) -> Packer:
         if first.size > FROM_WORKER.payload:

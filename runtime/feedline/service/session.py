@@ -4,6 +4,7 @@ Each session has a thread that receives and one that sends. The process's main t
 one frame for each session in turn, so a reader that stops listening holds up nobody but itself.
 """
 
+import functools
 import logging
 import os
 import queue
@@ -239,29 +240,34 @@ class Session:
             frame = self._outbox[0]
         began = time.monotonic_ns()
         self._channel.send(frame.header, frame.payload, frame.fd)
+        ended = time.monotonic_ns()
         with self._context.totals_lock:
-            self._context.totals.send_seconds += (time.monotonic_ns() - began) / 1e9
+            self._context.totals.send_seconds += (ended - began) / 1e9
         if (recorder := spans.recorder) and frame.steps:
-            recorder.add(self._send_span(frame, began))
+            facts = (
+                self._number,
+                self._reader,
+                frame.header.steps.key,
+                frame.steps,
+                frame.nbytes,
+                began,
+                ended,
+            )
+            recorder.add_later(1, functools.partial(_send_span, *facts))
         with self._changed:
             _close_fd(self._outbox.popleft())
             self._changed.notify_all()
             self._schedule()
         return True
 
-    def _send_span(self, frame: Outgoing, began_ns: int) -> spans.Span:
-        message = frame.header.steps
-        key = RendezvousKey.parse(message.key)
-        details: spans.Details = {
-            "step_id": key.step_id,
-            "reader": self._reader,
-            "key": message.key,
-            "steps": frame.steps,
-            "bytes": frame.nbytes,
-            "transport": "shared memory" if message.HasField("slot") else "socket",
-        }
-        # Sends to different readers overlap, so each connection has a row.
-        return spans.Span(f"send {self._number}", "send", began_ns, time.monotonic_ns(), details)
+
+def _send_span(
+    connection: int, reader: str, key: str, steps: int, size: int, began_ns: int, ended_ns: int
+) -> list[spans.Span]:
+    step_id = RendezvousKey.parse(key).step_id
+    details: spans.Details = {"step_id": step_id, "reader": reader, "key": key, "steps": steps, "bytes": size}
+    # Sends to different readers overlap, so each connection has a row.
+    return [spans.Span(f"send {connection}", "send", began_ns, ended_ns, details)]
 
 
 def _close_fd(frame: Outgoing) -> None:

@@ -83,7 +83,7 @@ def trace_process(sock: socket.socket, worker_id: str, index: int, activity: Cal
         # After an overflow, the present activity would be drawn as if nothing had come between.
         last = [] if recorder.dropped else [spans.Span(ACTIVITY_ROW, name, since_ns, time.monotonic_ns(), {})]
         plane = build_plane(
-            f"worker {worker_id}", recorder.spans + last, request.start_ns, f"process {index} "
+            f"worker {worker_id}", recorder.spans() + last, request.start_ns, f"process {index} "
         )
         space = XSpace(planes=[plane])
         if recorder.dropped:
@@ -91,7 +91,7 @@ def trace_process(sock: socket.socket, worker_id: str, index: int, activity: Cal
                 f"process {index} of worker {worker_id} dropped {recorder.dropped} events after its first "
                 f"{request.max_events}; take a shorter capture"
             )
-        if name == BUSY and not _has_a_step(recorder) and not recorder.full:
+        if name == BUSY and not recorder.has_a_step and not recorder.full:
             space.warnings.append(
                 f"no step of process {index} of worker {worker_id} began and ended within the capture; "
                 "take one that is twice as long as a step"
@@ -103,11 +103,7 @@ def _worth_waiting(activity: Activity, recorder: spans.Recorder, request: data.T
     """A step shows only if it begins and ends while we record, and it may be longer than the capture."""
     if activity.name != BUSY or recorder.full:
         return False
-    return activity.since_ns < request.end_ns or not _has_a_step(recorder)
-
-
-def _has_a_step(recorder: spans.Recorder) -> bool:
-    return any("executor_step" in span.details for span in reversed(recorder.spans))
+    return activity.since_ns < request.end_ns or not recorder.has_a_step
 
 
 def _sleep_until(when_ns: int, sock: socket.socket) -> None:

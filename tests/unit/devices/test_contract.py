@@ -206,7 +206,7 @@ def test_a_node_describes_itself_and_its_copy_is_annotated(device):
     )
     with spans.recording(10) as recorder:
         OrderedExecutor(asynchronous=False).submit(node)
-    copy, memory = recorder.spans
+    copy, memory = recorder.spans()
     assert copy.name == f"{home} to {device}"
     assert (memory.details["dtype"], memory.details["shape"], memory.details["bytes"]) == (
         "float32",

@@ -116,7 +116,7 @@ def test_watching_changes_no_bytes_and_a_capture_gets_a_span_for_each_stage_of_e
     plain = finish(start(Executor(pipeline, CostModel(Sampling(0))), steps=2))
     with spans.recording(100) as recorder:
         assert frozen(finish(start(Executor(pipeline, CostModel(Sampling(1, 0))), steps=2))) == frozen(plain)
-    augment = [span.details for span in recorder.spans if span.name == "random_map(augment)"]
+    augment = [span.details for span in recorder.spans() if span.name == "random_map(augment)"]
     assert [(d["step_id"], d["executor_step"], d["step"], d["reader"]) for d in augment] == [
         (7, 0, 0, "me"),
         (7, 0, 1, "me"),
@@ -127,7 +127,7 @@ def test_watching_changes_no_bytes_and_a_capture_gets_a_span_for_each_stage_of_e
 def test_the_event_buffer_is_bounded_and_counts_what_it_drops():
     with spans.recording(10) as recorder:
         finish(start(Executor(pipelines.noisy()), steps=5))
-    assert (len(recorder.spans), recorder.dropped, spans.recorder) == (10, 5 * 6 - 10, None)
+    assert (len(recorder.spans()), recorder.dropped, spans.recorder) == (10, 5 * 6 - 10, None)
 
 
 def test_an_in_process_loader_reports_its_stages():
