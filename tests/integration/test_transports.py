@@ -68,8 +68,8 @@ def test_a_fork_keeps_its_batch_and_cannot_use_the_parents_loader(service):
         loader = fl.Loader("pixels", service=service, repeat=True)
         batches = iter(loader)
         image, (wait, go) = next(batches)["image"], os.pipe()
+        copy = image.copy()
         if not (child := os.fork()):
-            copy = image.copy()
             os.read(wait, 1)
             try:
                 list(batches)
@@ -77,8 +77,8 @@ def test_a_fork_keeps_its_batch_and_cannot_use_the_parents_loader(service):
                 print((image == copy).all(), error, flush=True)
             os._exit(0)
         del image
-        for _ in range(203):
-            next(batches)
+        # Half of these are held, so that every slot is needed again.
+        held = [next(batches) for _ in range(200) if next(batches)]
         os.write(go, b"x")
         os.waitpid(child, 0)
     """

@@ -132,6 +132,29 @@ def test_a_frozen_worker_of_many_processes_costs_one_patience():
     run.assert_in_order()
 
 
+def test_two_answers_to_one_run_may_overlap_anywhere():
+    run = Simulation()
+    run.add("a", 100)
+    run.read(100)
+    run.frozen = {"a"}
+    run.tick()
+    request, positions = run.queues["a"][0]
+    run.add("b")
+    hedges = run.scheduler.assign(run.now + 2 * MIN_PATIENCE_SECONDS)
+    ((_, hedge),) = hedges
+    assert (hedge.start, hedge.steps) == (request.start, request.steps)
+
+    for name, asked, part in [
+        ("b", hedge, slice(2)),
+        ("a", request, slice(5)),
+        ("b", hedge, slice(2, 4)),
+        ("b", hedge, slice(4, 9)),
+    ]:
+        run.scheduler.answer(name, asked.step_id, Chunk(positions[part]), False, run.now)
+    assert [step for chunk in iter(run.scheduler.take, None) for step in chunk.data] == positions[:9]
+    assert run.scheduler.late_answers == 1
+
+
 def test_slow_workers_are_not_taken_for_frozen_once_they_have_answered():
     run = Simulation()
     for name in "abc":
