@@ -81,7 +81,7 @@ def everything(index):
         "empty": np.zeros((0, 3)),
         "flag": index % 2 == 0,
         "tokens": [index, 1, 2],
-        "when": np.datetime64("2020-01-01") + index,
+        "when": np.datetime64("2020-01-01") + np.timedelta64(index, "D"),
     }
 
 
