@@ -89,7 +89,7 @@ def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of one measurement")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
     options = parser.parse_args()
     cases = [case for case in CASES if options.only in case.name]

@@ -39,7 +39,7 @@ def checkout(tmp_path_factory):
 
 def test_make_demo_trains_and_counts_every_record_once(checkout):
     assert "make demo " in readme.block("make ")
-    output = run("make", "demo", f"PYTHON={sys.executable}", cwd=checkout)
+    output = run("make", "--no-print-directory", "demo", f"PYTHON={sys.executable}", cwd=checkout)
     shutil.rmtree(checkout / ".venv-demo")
     assert re.search(r"(?s)workers 2\n>>> killed worker .*epoch 20/20 .* workers 1\n", output)
     assert float(re.search(r"test accuracy: (\S+)", output)[1]) > 0.95
@@ -103,7 +103,8 @@ def test_links_in_the_docs_lead_somewhere():
         return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
     for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
-        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        prose = re.sub(r"`[^`]*`", "code", page.read_text().replace("```", "`"))
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name} links to {target}"
             assert not anchor or anchor in anchors(path), f"{page.name} links to {target}#{anchor}"
