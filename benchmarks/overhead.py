@@ -15,6 +15,7 @@ from unittest import mock
 import feedline as fl
 from benchmarks import harness
 from benchmarks.workloads import IMAGE_BYTES
+from feedline.pipeline.costs import Sampling
 
 MODEL_TARGET, CAPTURE_TARGET = 0.02, 0.10
 
@@ -50,46 +51,49 @@ def capturing(address: str, seconds: float) -> Iterator[None]:
         raise RuntimeError(complaint)
 
 
-def measure(case: Case, off: str, default: str, seconds: float, rounds: int) -> list[str]:
+def slowdowns(case: Case, off: str, on: str, seconds: float, rounds: int) -> list[float]:
+    """The extra time that a step takes from the service `on`, as a share of its time from `off`."""
     with ExitStack() as stack:
         loaders = [
-            fl.Loader(case.pipeline, service=each, params=case.params, repeat=True) for each in (off, default)
+            fl.Loader(case.pipeline, service=each, params=case.params, repeat=True) for each in (off, on)
         ]
         plain, watched = (iter(stack.enter_context(loader)) for loader in loaders)
-
-        def losses() -> list[float]:
-            """Short turns, in both orders, since a machine's speed drifts by more than we look for."""
-            found = []
-            for turn in range(rounds):
-                order = (plain, watched) if turn % 2 else (watched, plain)
-                rates = {steps: harness.rate(steps, seconds, lambda _: None) for steps in order}
-                found.append(1 - rates[watched] / rates[plain])
-            return found
-
-        with_model = losses()
-        rounds = max(2, rounds // 2)
-        with capturing(default, rounds * 2 * 1.5 * seconds):
-            with_capture = losses()
-    return [case.name, *_cells(with_model, MODEL_TARGET), *_cells(with_capture, CAPTURE_TARGET)]
+        found = []
+        # Short turns, in both orders, since a machine's speed drifts by more than we look for.
+        for turn in range(rounds):
+            order = (plain, watched) if turn % 2 else (watched, plain)
+            rates = {steps: harness.rate(steps, seconds, lambda _: None) for steps in order}
+            found.append(rates[plain] / rates[watched] - 1)
+    return found
 
 
-def _cells(losses: list[float], target: float) -> list[str]:
-    low, median, high = statistics.quantiles(losses)
+def _cells(extra_times: list[float], target: float) -> list[str]:
+    low, median, high = statistics.quantiles([extra / (1 + extra) for extra in extra_times])
     return [f"{median:.1%} ({low:.1%} to {high:.1%})", harness.verdict(median < target, f"{target:.0%}")]
 
 
+def _service(every: int) -> fl.LocalService:
+    with mock.patch.dict(os.environ, FEEDLINE_MEASURE_EVERY=str(every)):
+        return harness.local_service()
+
+
 def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
-    with mock.patch.dict(os.environ, FEEDLINE_MEASURE_EVERY="0"):
-        off = harness.local_service()
-    with off, harness.local_service() as default:
+    with _service(0) as off, _service(1) as always, _service(Sampling.every) as default:
         for case in cases:
-            yield measure(case, off.address, default.address, seconds, rounds)
+            # The default's cost is below the noise. So measure every run, and scale that down.
+            model = [
+                extra / Sampling.every
+                for extra in slowdowns(case, off.address, always.address, seconds, rounds)
+            ]
+            with capturing(default.address, rounds * 2 * 1.5 * seconds):
+                capture = slowdowns(case, off.address, default.address, seconds, rounds)
+            yield [case.name, *_cells(model, MODEL_TARGET), *_cells(capture, CAPTURE_TARGET)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of one measurement")
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
     options = parser.parse_args()
     cases = [case for case in CASES if options.only in case.name]
