@@ -13,9 +13,10 @@ import numpy as np
 
 from feedline.client.cursor import Cursor
 from feedline.client.feed import Feed, InProcessFeed
-from feedline.client.placement import DeviceFeed, require_fit
+from feedline.client.placement import DeviceFeed
 from feedline.client.ranks import Place, checked_place, find_place
 from feedline.client.remote import RemoteFeed, RemoteOptions
+from feedline.client.sharding import require_fit
 from feedline.client.state import State, StateDict, decode_state, encode_state
 from feedline.devices.device import HOST, Device
 from feedline.devices.lookup import find_device, local_name

@@ -9,12 +9,11 @@ import numpy as np
 from feedline.client.errand import Errand
 from feedline.client.feed import Feed
 from feedline.client.remote import RemoteFeed
+from feedline.client.sharding import misfit
 from feedline.devices.device import Device
 from feedline.devices.executor import OrderedExecutor
-from feedline.devices.jax_backend import JaxSharding
 from feedline.devices.nests import arrived, start_moving
-from feedline.errors import ConfigError, DeviceError, FeedlineError
-from feedline.pipeline.nest import FieldError, Path
+from feedline.errors import DeviceError, FeedlineError
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.wire.layout import Chunk
 
@@ -121,12 +120,8 @@ class DeviceFeed:
         self._taken += 1
         if valid is None:
             valid = np.ones(plan.rows_in_step(position.row), np.bool_)
-        stray = (
-            _not_by_rows(data, len(valid), self._device, ())
-            if isinstance(self._device, JaxSharding)
-            else None
-        )
-        outcome = stray or start_moving((data, valid), self._device, self._executor, sink=self._sink)
+        refusal = misfit(self._device, data, len(valid))
+        outcome = refusal or start_moving((data, valid), self._device, self._executor, sink=self._sink)
         self._moving.append(_Moving(position, outcome))
         self._next = plan.after(position, 1)
         return True
@@ -140,54 +135,3 @@ class DeviceFeed:
             where = f"step {plan.step_index(step.position)} of epoch {step.position.epoch}"
             raise DeviceError(f"cannot put {where} on {self._device}: {error}") from error
         return data, valid
-
-
-def _not_by_rows(value: Any, rows: int, device: Device, path: Path) -> DeviceError | None:
-    """A sharding joins the hosts' first axes, which is right only if those are the rows."""
-    if isinstance(value, np.ndarray):
-        if not device.takes(value) or len(value) == rows:
-            return None
-        problem = (
-            f"has shape {value.shape}, and a sharding needs its first axis to be this host's {rows} rows"
-        )
-        return DeviceError(str(FieldError(path, problem)))
-    if (
-        isinstance(value, list)
-        and len(value) == rows
-        and any(isinstance(row, np.ndarray | dict | tuple) for row in value)
-    ):
-        return DeviceError(
-            str(FieldError(path, "is a list with an item for each row, and a sharding needs them stacked"))
-        )
-    items = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list | tuple)
-        else ()
-    )
-    return next(filter(None, (_not_by_rows(item, rows, device, (*path, key)) for key, item in items)), None)
-
-
-def require_fit(device: Device, plan: Plan) -> None:
-    """Refuse at the start what a sharding could not take at some step."""
-    if not isinstance(device, JaxSharding):
-        return
-    if plan.outline.batch_size is None:
-        raise ConfigError("a sharding shares out the rows of a batch, so the pipeline needs .batch(size)")
-    reading = plan.reading
-    if device.spans_hosts and (reading.rank, reading.world_size) != (device.rank, device.world_size):
-        raise ConfigError(
-            f"the sharding makes this host rank {device.rank} of {device.world_size}, "
-            f"and not {reading.rank} of {reading.world_size}; leave rank and world_size out"
-        )
-    shards = device.local_shards * reading.world_size
-    if plan.batch % shards:
-        raise ConfigError(
-            f"the global batch size {plan.batch} is not a multiple of the {shards} shards of its rows"
-        )
-    if plan.outline.tail == "keep" and not reading.repeat and plan.rows % shards:
-        raise ConfigError(
-            f"the last batch has {plan.rows % plan.batch} rows, which {shards} shards cannot share; "
-            'use tail="pad" or "drop"'
-        )

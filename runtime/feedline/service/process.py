@@ -53,20 +53,24 @@ class Process:
         os.register_at_fork(after_in_child=self._disown_sockets)
         for task in (self._adopt_connections, self._report):
             threading.Thread(target=task, name=f"feedline{task.__name__}", daemon=True).start()
-        while True:
-            if self._activity.name == BUSY and self._context.runnable.empty():
-                self._switch(IDLE)
-            if session := self._context.runnable.get():
-                self._take_turn(session)
-            if session is None or self._draining:
-                with self._lock:
-                    self._sessions = sessions = [each for each in self._sessions if not each.closed]
-                if self._draining and not sessions:
-                    return
-                for each in sessions if self._draining else ():
-                    each.go_away()
-                del sessions
-            del session  # a closed one would keep its slots while we wait
+        while self._serve_next():
+            pass
+
+    def _serve_next(self) -> bool:
+        """Returns False once the drain is complete."""
+        if self._activity.name == BUSY and self._context.runnable.empty():
+            self._switch(IDLE)
+        if session := self._context.runnable.get():
+            self._take_turn(session)
+            if not self._draining:
+                return True
+        with self._lock:
+            self._sessions = sessions = [each for each in self._sessions if not each.closed]
+        if not self._draining:
+            return True
+        for each in sessions:
+            each.go_away()
+        return bool(sessions)
 
     def _take_turn(self, session: Session) -> None:
         self._switch(BUSY)
