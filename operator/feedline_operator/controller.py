@@ -14,7 +14,7 @@ from feedline_operator.objects.conditions import Finding
 from feedline_operator.objects.events import build_event
 from feedline_operator.objects.metadata import is_terminating
 from feedline_operator.queue import WorkQueue
-from feedline_operator.reconciler import Input, R, Reconciler
+from feedline_operator.reconciler import Input, Outcome, R, Reconciler
 
 log = logging.getLogger(__name__)
 
@@ -63,26 +63,28 @@ class Controller(Generic[R]):
     async def _work(self) -> None:
         while True:
             async with self._queue.take() as key:
-                settled = False
+                outcome, failed = None, True
                 try:
-                    settled = await self._pass(key)
+                    outcome, failed = await self._pass(key), False
                 except ApiError as error:
                     # A conflict only says that the resource changed during the pass.
                     level = logging.DEBUG if error.status == HTTPStatus.CONFLICT else logging.WARNING
                     log.log(level, "%s %s: %s", self.kind.name, key, error)
                 except Exception:
                     log.exception("%s %s: the pass failed", self.kind.name, key)
-                if settled:
-                    self._queue.forget(key)
-                else:
+                if failed or (outcome and outcome.retry):
                     self._queue.retry(key)
+                else:
+                    self._queue.forget(key)
+                if outcome and outcome.again_after is not None:
+                    self._queue.add_after(key, outcome.again_after)
 
-    async def _pass(self, key: Key) -> bool:
-        """Reconciles one resource. Returns whether it can be left alone until something changes."""
+    async def _pass(self, key: Key) -> Outcome | None:
+        """Reconciles one resource, unless it is gone."""
         manifest = await self._client.get(self.kind, key)
         if manifest is None or is_terminating(manifest):
             self._dependents.record(key, frozenset())
-            return True
+            return None
         resource = self.reconciler.resource_type.model_validate(manifest)
         # Before the inputs are read, so that no change can fall between the read and the record.
         self._dependents.record(key, self.reconciler.inputs(resource))
@@ -94,7 +96,7 @@ class Controller(Generic[R]):
             await self._client.replace_status(self.kind, manifest | {"status": status})
             for finding in outcome.events:
                 await self._announce(resource, finding, now)
-        return not outcome.retry
+        return outcome
 
     async def _announce(self, resource: R, finding: Finding, now: datetime) -> None:
         log.info("%s %s: %s: %r", self.kind.name, resource.key, finding.reason, finding.message)

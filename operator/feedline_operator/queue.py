@@ -36,9 +36,15 @@ class WorkQueue(Generic[K]):
         backoff = self._backoffs.get(key, self._first_backoff)
         self._backoffs[key] = min(2 * backoff, self._max_backoff)
         delay = backoff * random.uniform(0.75, 1.0)
-        self._cancel_timer(key)
-        self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+        self.add_after(key, delay)
         return delay
+
+    def add_after(self, key: K, delay: float) -> None:
+        """Adds the key after `delay` seconds, unless it is due sooner."""
+        loop = asyncio.get_running_loop()
+        if key not in self._timers or self._timers[key].when() > loop.time() + delay:
+            self._cancel_timer(key)
+            self._timers[key] = loop.call_later(delay, self.add, key)
 
     def forget(self, key: K) -> None:
         """Ends the key's back-off."""

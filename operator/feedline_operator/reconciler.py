@@ -22,6 +22,8 @@ class Outcome:
     """Announced only once the status is written."""
     retry: bool = False
     """Asks for another pass, with back-off, because no watch would report what we wait for."""
+    again_after: float | None = None
+    """Asks for another pass in this many seconds at the latest."""
 
 
 class Reconciler(Protocol[R]):

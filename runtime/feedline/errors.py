@@ -66,5 +66,13 @@ class PipelineError(FeedlineError):
         return self.summary if self.__cause__ else f"{self.summary}\n\n{self.traceback}".rstrip()
 
 
+class BadRecordError(FeedlineError, ValueError):
+    """One record cannot be parsed, and those after it still can. `on_error="skip"` passes over it."""
+
+
+class DataError(FeedlineError):
+    """A file is truncated, has changed, or cannot be read on. This is never skipped."""
+
+
 class WorkerCrashError(PipelineError):
     """A step killed every worker that tried to compute it."""

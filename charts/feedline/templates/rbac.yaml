@@ -11,29 +11,9 @@ metadata:
   name: {{ include "feedline.name" . }}
   labels: {{- include "feedline.labels" . | nindent 4 }}
 rules:
-  - apiGroups: [feedline.dev]
-    resources: [dataservices, tpujobs]
-    verbs: [get, list, watch]
-  # The operator adds no finalizers, but blockOwnerDeletion on a child needs that permission.
-  - apiGroups: [feedline.dev]
-    resources: [dataservices/status, dataservices/finalizers, tpujobs/status, tpujobs/finalizers]
-    verbs: [update]
-  # Setting an owner reference needs the permission to delete.
-  - apiGroups: [""]
-    resources: [configmaps, services]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [apps]
-    resources: [deployments]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list, watch]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create, list]
+  {{- range $path, $_ := .Files.Glob "files/rules/*.yaml" }}
+  {{- $.Files.Get $path | trim | nindent 2 }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

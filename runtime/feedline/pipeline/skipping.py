@@ -1,0 +1,28 @@
+"""What becomes of a bad record."""
+
+from typing import Literal, NamedTuple, get_args
+
+from feedline.pipeline.arguments import require_choice, whole_number
+
+OnError = Literal["raise", "skip"]
+
+MAX_ERRORS = 1000
+"""How many records a stage may skip for one reader in one epoch, by default."""
+
+
+class Skip(NamedTuple):
+    """A bad record that was passed over."""
+
+    stage: str
+    record: str
+    reason: str
+    epoch: int
+    limit: int
+    """The stage's `max_errors`."""
+
+
+def skip_limit(on_error: OnError, max_errors: int) -> int | None:
+    """How many bad records may be skipped, or None if the first one stops the run."""
+    require_choice("on_error", on_error, get_args(OnError))
+    limit = whole_number("max_errors", max_errors)
+    return limit if on_error == "skip" else None
