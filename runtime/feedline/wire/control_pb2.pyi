@@ -40,7 +40,7 @@ class Costs(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Costs.Stage, _Mapping]]] = ..., queued_seconds: _Optional[float] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("steps", "bytes", "busy_seconds", "wait_seconds", "failures", "costs", "held_up_seconds", "send_seconds")
+    __slots__ = ("steps", "bytes", "busy_seconds", "wait_seconds", "failures", "costs", "held_up_seconds", "send_seconds", "skipped")
     class CostsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class Totals(_message.Message):
     COSTS_FIELD_NUMBER: _ClassVar[int]
     HELD_UP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SEND_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     steps: int
     bytes: int
     busy_seconds: float
@@ -64,7 +65,8 @@ class Totals(_message.Message):
     costs: _containers.MessageMap[str, Costs]
     held_up_seconds: float
     send_seconds: float
-    def __init__(self, steps: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., failures: _Optional[int] = ..., costs: _Optional[_Mapping[str, Costs]] = ..., held_up_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ...) -> None: ...
+    skipped: int
+    def __init__(self, steps: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., failures: _Optional[int] = ..., costs: _Optional[_Mapping[str, Costs]] = ..., held_up_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ..., skipped: _Optional[int] = ...) -> None: ...
 
 class Rates(_message.Message):
     __slots__ = ("steps", "bytes", "busy", "wait", "held_up", "send")
@@ -117,7 +119,7 @@ class Worker(_message.Message):
     def __init__(self, address: _Optional[_Union[WorkerAddress, _Mapping]] = ..., control_port: _Optional[int] = ..., pid: _Optional[int] = ..., pipelines: _Optional[_Iterable[str]] = ..., ready_processes: _Optional[int] = ..., restarts: _Optional[int] = ..., draining: _Optional[bool] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ("id", "job", "pipeline", "rank", "world_size", "epoch", "row", "connections", "totals", "parallelism")
+    __slots__ = ("id", "job", "pipeline", "rank", "world_size", "epoch", "row", "connections", "totals", "parallelism", "device", "lanes")
     ID_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +130,8 @@ class Reader(_message.Message):
     CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     PARALLELISM_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     id: str
     job: str
     pipeline: str
@@ -138,7 +142,9 @@ class Reader(_message.Message):
     connections: int
     totals: Totals
     parallelism: int
-    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., pipeline: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., row: _Optional[int] = ..., connections: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., parallelism: _Optional[int] = ...) -> None: ...
+    device: str
+    lanes: int
+    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., pipeline: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., row: _Optional[int] = ..., connections: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., parallelism: _Optional[int] = ..., device: _Optional[str] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class WorkerHeartbeatRequest(_message.Message):
     __slots__ = ("worker", "leaving")

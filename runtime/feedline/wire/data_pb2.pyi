@@ -163,7 +163,7 @@ class GoAway(_message.Message):
     def __init__(self) -> None: ...
 
 class ProcessConfig(_message.Message):
-    __slots__ = ("worker_id", "index", "pipelines", "path", "supervisor_pid", "log_level", "abandon_seconds", "measure_every", "measure_after", "debug_urls", "debug_watch")
+    __slots__ = ("worker_id", "index", "pipelines", "path", "supervisor_pid", "log_level", "abandon_seconds", "measure_every", "measure_after", "debug_urls", "debug_watch", "tls_dir")
     class Pipeline(_message.Message):
         __slots__ = ("entrypoint", "args")
         ENTRYPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +189,7 @@ class ProcessConfig(_message.Message):
     MEASURE_AFTER_FIELD_NUMBER: _ClassVar[int]
     DEBUG_URLS_FIELD_NUMBER: _ClassVar[int]
     DEBUG_WATCH_FIELD_NUMBER: _ClassVar[int]
+    TLS_DIR_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     index: int
     pipelines: _containers.MessageMap[str, ProcessConfig.Pipeline]
@@ -200,7 +201,8 @@ class ProcessConfig(_message.Message):
     measure_after: int
     debug_urls: _containers.RepeatedScalarFieldContainer[str]
     debug_watch: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, worker_id: _Optional[str] = ..., index: _Optional[int] = ..., pipelines: _Optional[_Mapping[str, ProcessConfig.Pipeline]] = ..., path: _Optional[_Iterable[str]] = ..., supervisor_pid: _Optional[int] = ..., log_level: _Optional[str] = ..., abandon_seconds: _Optional[float] = ..., measure_every: _Optional[int] = ..., measure_after: _Optional[int] = ..., debug_urls: _Optional[_Iterable[str]] = ..., debug_watch: _Optional[_Iterable[str]] = ...) -> None: ...
+    tls_dir: str
+    def __init__(self, worker_id: _Optional[str] = ..., index: _Optional[int] = ..., pipelines: _Optional[_Mapping[str, ProcessConfig.Pipeline]] = ..., path: _Optional[_Iterable[str]] = ..., supervisor_pid: _Optional[int] = ..., log_level: _Optional[str] = ..., abandon_seconds: _Optional[float] = ..., measure_every: _Optional[int] = ..., measure_after: _Optional[int] = ..., debug_urls: _Optional[_Iterable[str]] = ..., debug_watch: _Optional[_Iterable[str]] = ..., tls_dir: _Optional[str] = ...) -> None: ...
 
 class TraceRequest(_message.Message):
     __slots__ = ("start_ns", "end_ns", "max_events")
