@@ -20,6 +20,7 @@ from feedline_operator.api.template import PodTemplate
 
 DISPATCHER_PORT = 5050
 
+_OBJECT_NAME = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
 _DOTTED_NAME = "[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*"
 _ENTRYPOINT_RULE = Rule(
     f"self.matches('^{_DOTTED_NAME}:{_DOTTED_NAME}$')", "must be MODULE:FUNCTION, such as pipelines:train"
@@ -48,7 +49,7 @@ class Pipeline(Model):
 
 
 class Code(Model):
-    config_map_name: str = Field(max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+    config_map_name: str = Field(max_length=253, pattern=_OBJECT_NAME)
     """A ConfigMap in this namespace. Its files come first on the workers' import path, and editing it
     replaces the workers."""
 
@@ -76,6 +77,12 @@ class Profiler(Model):
     the workers refuse captures. A change replaces their pods."""
 
 
+class Tls(Model):
+    secret_name: str = Field(max_length=253, pattern=_OBJECT_NAME)
+    """A Secret in this namespace with `tls.crt`, `tls.key` and `ca.crt`, as cert-manager writes it. The pods
+    mount it, and pick up a renewed certificate without a restart."""
+
+
 class DataServiceSpec(Model):
     image: str | None = Field(default=None, min_length=1)
     """The image of the dispatcher and the workers, with `feedline` on its PATH. By default, the worker
@@ -90,6 +97,8 @@ class DataServiceSpec(Model):
     """The pod that tells readers where the workers are."""
     profiler: Profiler = Profiler()
     """Traces for XProf and Perfetto."""
+    tls: Tls | None = None
+    """Mutual TLS on the control, data and profiler ports."""
 
 
 class DataServiceStatus(Status):

@@ -12,7 +12,7 @@ from feedline_operator.objects.concessions import customized
 from feedline_operator.objects.drift import stamped
 from feedline_operator.objects.merge import merge
 from feedline_operator.objects.metadata import child, labels, selector
-from feedline_operator.objects.pods import base_template, field_variable, literal
+from feedline_operator.objects.pods import base_template, field_variable, literal, tls_overlay
 
 CODE_PATH = "/feedline/code"
 
@@ -88,6 +88,8 @@ def _server_template(
         "terminationGracePeriodSeconds": _GRACE_SECONDS,
         "volumes": [{"name": "feedline-tmp", "emptyDir": {}}],
     }
+    if service.spec.tls:
+        return merge(template, tls_overlay(component, service.spec.tls.secret_name))
     return template
 
 

@@ -6,6 +6,7 @@ from feedline_operator.api.kinds import Manifest
 from feedline_operator.objects.merge import merge
 
 USER_ID = 65532
+TLS_PATH = "/feedline/tls"
 
 
 def base_template(container: Manifest) -> Manifest:
@@ -32,6 +33,22 @@ def base_template(container: Manifest) -> Manifest:
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
         },
+    }
+
+
+def tls_overlay(container: str, secret_name: str) -> Manifest:
+    """A template to merge over a pod's, which gives the container its certificate."""
+    # The whole volume and no subPath, which the kubelet would never refresh.
+    mount = {"name": "feedline-tls", "mountPath": TLS_PATH, "readOnly": True}
+    return {
+        "spec": {
+            "containers": [
+                {"name": container, "env": variables({"FEEDLINE_TLS_DIR": TLS_PATH}), "volumeMounts": [mount]}
+            ],
+            "volumes": [
+                {"name": "feedline-tls", "secret": {"secretName": secret_name, "defaultMode": 0o440}}
+            ],
+        }
     }
 
 

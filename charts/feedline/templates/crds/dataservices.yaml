@@ -232,6 +232,18 @@ spec:
                       and the dispatcher and the workers refuse captures. A change replaces their pods.
                     type: boolean
                 type: object
+              tls:
+                description: Mutual TLS on the control, data and profiler ports.
+                properties:
+                  secretName:
+                    description: A Secret in this namespace with `tls.crt`, `tls.key` and `ca.crt`, as cert-manager
+                      writes it. The pods mount it, and pick up a renewed certificate without a restart.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - secretName
+                type: object
             required:
             - pipelines
             type: object
