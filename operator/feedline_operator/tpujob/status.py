@@ -33,7 +33,7 @@ class Observed:
 
 def decide(job: TPUJob, observed: Observed, now: datetime) -> Outcome:
     gang = gang_of(job)
-    resolver = Resolver.for_gang(gang)
+    resolver = Resolver(gang.coordinator, job_name=gang.job_name)
     state, why = _assess(job.status, observed, len(gang.hosts))
     conditions = [build_condition(job, RUNNING, state == "Running", why, now)]
     if state in FINAL_STATES:
@@ -43,7 +43,7 @@ def decide(job: TPUJob, observed: Observed, now: datetime) -> Outcome:
         state=state,
         hosts=len(gang.hosts),
         job_uid=observed.batch_job["metadata"]["uid"] if observed.batch_job else job.status.job_uid,
-        resolver=ResolverStatus(job_name=resolver.job_name, master=resolver.master),
+        resolver=ResolverStatus(job_name=gang.job_name, master=resolver.master),
         conditions=conditions,
     )
     # A refused pod changes no object that we watch.

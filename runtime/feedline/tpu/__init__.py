@@ -2,7 +2,7 @@
 
 from feedline.tpu.environment import HOST_INDEX_VARIABLES, gang_environment, host_environment
 from feedline.tpu.gang import DEFAULT_JOB_NAME, Gang
-from feedline.tpu.resolver import Resolver
+from feedline.tpu.resolver import Resolver, reader_device
 from feedline.tpu.topology import ACCELERATORS, Accelerator, SliceShape, slice_shape
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "SliceShape",
     "gang_environment",
     "host_environment",
+    "reader_device",
     "slice_shape",
 ]

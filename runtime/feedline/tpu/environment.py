@@ -23,6 +23,8 @@ _JAX_ON_CPU = {
 def gang_environment(gang: Gang) -> dict[str, str]:
     """The variables that all hosts share."""
     environment = {"FEEDLINE_JOB": gang.name, "FEEDLINE_WORLD_SIZE": str(len(gang.hosts))}
+    environment["FEEDLINE_JOB_NAME"] = gang.job_name
+    environment["FEEDLINE_HOSTS"] = ",".join(f"{host}:{gang.coordinator_port}" for host in gang.hosts)
     if gang.service is not None:
         environment["FEEDLINE_SERVICE"] = gang.service
     return environment | _jax_environment(gang)

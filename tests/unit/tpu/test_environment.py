@@ -1,7 +1,7 @@
 import pytest
 
 from feedline.errors import ConfigError
-from feedline.tpu import Gang, Resolver, gang_environment, host_environment
+from feedline.tpu import Gang, gang_environment, host_environment
 
 PODS = ("resnet-0-0.resnet-hosts", "resnet-0-1.resnet-hosts")
 
@@ -10,6 +10,8 @@ def test_a_host_learns_its_rank_its_peers_and_its_service():
     gang = Gang(hosts=PODS, name="resnet", service="photos.ml.svc:5050")
     assert host_environment(gang, 1) == {
         "FEEDLINE_JOB": "resnet",
+        "FEEDLINE_JOB_NAME": "worker",
+        "FEEDLINE_HOSTS": "resnet-0-0.resnet-hosts:8482,resnet-0-1.resnet-hosts:8482",
         "FEEDLINE_RANK": "1",
         "FEEDLINE_SERVICE": "photos.ml.svc:5050",
         "FEEDLINE_WORLD_SIZE": "2",
@@ -27,11 +29,6 @@ def test_a_gang_with_no_service_names_none():
 def test_a_coordinator_on_loopback_listens_nowhere_else(host):
     gang = Gang(hosts=(host, host), name="local", coordinator_port=41234)
     assert gang_environment(gang)["JAX_COORDINATOR_BIND_ADDRESS"] == f"{host}:41234"
-
-
-def test_the_resolver_points_at_the_first_host():
-    resolver = Resolver.for_gang(Gang(hosts=PODS, name="resnet", job_name="trainer"))
-    assert resolver == Resolver(master="grpc://resnet-0-0.resnet-hosts:8482", job_name="trainer")
 
 
 @pytest.mark.parametrize(
