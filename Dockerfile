@@ -1,57 +1,74 @@
 # Targets:
 #   operator    the Kubernetes operator
 #   demo        a worker with JAX and the digits example
+#   tensorflow  the servers of a DataService with `engine: tensorflow`
 #   worker-gpu  a worker with CuPy and the CUDA libraries
 #   worker      the dispatcher and the workers, and a base for your own pipelines (the default)
 #
-# Each target installs its dependencies before the wheel, so a source edit rebuilds the last layers only.
+# Feedline itself is the last layer of each, so a source edit rebuilds only that.
 ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS requirements
+COPY pyproject.toml hack/list-requirements /src/
+RUN python /src/list-requirements /src/pyproject.toml /requirements
 
 FROM ${BASE_IMAGE} AS base
 ENV PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
-RUN useradd --uid 65532 --user-group --no-log-init --home-dir /tmp --shell /usr/sbin/nologin feedline
-COPY pyproject.toml hack/install-dependencies /opt/feedline/
-RUN python /opt/feedline/install-dependencies
+WORKDIR /opt/feedline
+COPY --from=requirements /requirements/base.txt ./
+RUN useradd --uid 65532 --user-group --no-log-init --home-dir /tmp --shell /usr/sbin/nologin feedline \
+    && pip install -r base.txt
 
-FROM base AS wheel
-WORKDIR /src
-COPY pyproject.toml README.md LICENSE ./
-COPY runtime runtime
-COPY operator operator
-RUN pip wheel --no-deps --wheel-dir /wheel .
+FROM base AS formats
+COPY --from=requirements /requirements/images.txt /requirements/parquet.txt /requirements/s3.txt ./
+RUN pip install -r base.txt -r images.txt -r parquet.txt -r s3.txt
+
+FROM base AS package
+COPY --from=requirements /requirements/build.txt ./
+RUN pip install -r build.txt
+COPY . /src
+RUN pip install --no-deps --no-build-isolation --no-warn-script-location --root /installed /src
 
 FROM base AS operator
-RUN python /opt/feedline/install-dependencies operator
-COPY --from=wheel /wheel /opt/feedline/
-RUN pip install --no-deps /opt/feedline/*.whl
+COPY --from=requirements /requirements/operator.txt ./
+RUN pip install -r base.txt -r operator.txt
 USER 65532:65532
 ENTRYPOINT ["feedline-operator"]
+COPY --from=package /installed /
 
 FROM base AS demo
-RUN python /opt/feedline/install-dependencies demo
-COPY --from=wheel /wheel /opt/feedline/
-RUN pip install --no-deps /opt/feedline/*.whl
-COPY examples/digits /app
+COPY --from=requirements /requirements/demo.txt ./
+RUN pip install -r base.txt -r demo.txt
 ENV PYTHONPATH=/app
 WORKDIR /app
 USER 65532:65532
 CMD ["feedline", "--help"]
+COPY examples/digits /app
+COPY --from=package /installed /
 
-FROM base AS worker-gpu
-RUN python /opt/feedline/install-dependencies cuda
-COPY --from=wheel /wheel /opt/feedline/
-RUN pip install --no-deps /opt/feedline/*.whl
+FROM formats AS tensorflow
+COPY --from=requirements /requirements/tensorflow.txt ./
+RUN pip install -r base.txt -r tensorflow.txt
+ENV PYTHONPATH=/app
+WORKDIR /app
+USER 65532:65532
+CMD ["feedline", "--help"]
+COPY --from=package /installed /
+
+FROM formats AS worker-gpu
+COPY --from=requirements /requirements/cuda.txt ./
+RUN pip install -r base.txt -r cuda.txt
 # NVIDIA_VISIBLE_DEVICES is left to the device plugin: "all" would expose GPUs that the pod was not given.
 # GKE mounts the node's driver in /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PYTHONPATH=/app
 WORKDIR /app
 USER 65532:65532
 CMD ["feedline", "--help"]
+COPY --from=package /installed /
 
-FROM base AS worker
-COPY --from=wheel /wheel /opt/feedline/
-RUN pip install --no-deps /opt/feedline/*.whl
+FROM formats AS worker
 ENV PYTHONPATH=/app
 WORKDIR /app
 USER 65532:65532
 CMD ["feedline", "--help"]
+COPY --from=package /installed /

@@ -161,6 +161,12 @@ spec:
           value: localhost/feedline-worker:dev
         - name: FEEDLINE_GPU_WORKER_IMAGE
           value: localhost/feedline-worker-gpu:dev
+        - name: FEEDLINE_TENSORFLOW_IMAGE
+          value: localhost/feedline-tensorflow:dev
+        - name: FEEDLINE_NAMESPACE
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.namespace
         ports:
         - name: http
           containerPort: 8080

@@ -9,6 +9,10 @@ imagePullSecrets: []
 workerImage: localhost/feedline-worker:dev
 # The image of its workers, if they have GPUs (--target worker-gpu).
 gpuWorkerImage: localhost/feedline-worker-gpu:dev
+# The image of one whose engine is tensorflow (--target tensorflow).
+tensorflowImage: localhost/feedline-tensorflow:dev
+
+podAnnotations: {}
 
 resources:
   requests: {cpu: 50m, memory: 192Mi}

@@ -7,7 +7,7 @@ from typing import Self
 from feedline_operator.api.base import Resource
 from feedline_operator.api.kinds import POD, Kind, Manifest
 from feedline_operator.kube.client import ApiError, Client, key_of
-from feedline_operator.objects.conditions import Problem
+from feedline_operator.objects.conditions import Finding, Problem
 from feedline_operator.objects.drift import satisfies, stamped
 from feedline_operator.objects.metadata import (
     MANAGED_BY_LABEL,
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class BlockedError(Exception):
     """A child cannot be written. `problem` belongs in the owner's conditions."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Finding) -> None:
         super().__init__(problem.message)
         self.problem = problem
 
@@ -62,6 +62,9 @@ class Children:
         if live is None:
             return None
         if not self._is_ours(live):
+            if self._is_left_over(live):
+                message = f"{kind.name} {name}, of an earlier {self._owner.KIND.name}, is yet to be deleted"
+                raise BlockedError(Finding("WaitingForOldObjects", message))
             message = f"{kind.name} {name} exists and does not belong to this {self._owner.KIND.name}"
             raise BlockedError(Problem("NameTaken", message))
         self._live[kind][name] = live
@@ -93,6 +96,12 @@ class Children:
             unwanted = self._live[kind].pop(name)
             await self._client.delete(kind, unwanted)
             log.info("deleted %s %s", kind.name, key_of(unwanted))
+
+    def _is_left_over(self, manifest: Manifest) -> bool:
+        """Whether a deleted resource of our name owned it, so that the garbage collector will remove it."""
+        ours = self._owner.KIND.api_version, self._owner.KIND.name, self._owner.metadata.name
+        references = manifest["metadata"].get("ownerReferences", ())
+        return any((each["apiVersion"], each["kind"], each["name"]) == ours for each in references)
 
     def _is_ours(self, manifest: Manifest) -> bool:
         return is_owned_by(manifest, self._owner.metadata.uid)

@@ -14,7 +14,7 @@ from feedline_operator.objects.conditions import Finding
 from feedline_operator.objects.events import build_event
 from feedline_operator.objects.metadata import is_terminating
 from feedline_operator.queue import WorkQueue
-from feedline_operator.reconciler import Input, Outcome, R, Reconciler
+from feedline_operator.reconciler import Input, Outcome, Polling, R, Reconciler
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,8 @@ class Controller(Generic[R]):
     def start(self, group: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
         """Starts the controller's tasks, which run until they are cancelled."""
         loops = [self._resync(), *(self._work() for _ in range(_CONCURRENT_PASSES))]
+        if isinstance(self.reconciler, Polling):
+            loops.append(self.reconciler.poll(self._queue.add))
         return [group.create_task(loop) for loop in loops]
 
     def notice(self, kind: Kind, key: Key, labels: Mapping[str, str]) -> None:
@@ -84,6 +86,8 @@ class Controller(Generic[R]):
         manifest = await self._client.get(self.kind, key)
         if manifest is None or is_terminating(manifest):
             self._dependents.record(key, frozenset())
+            if isinstance(self.reconciler, Polling):
+                self.reconciler.forget(key)
             return None
         resource = self.reconciler.resource_type.model_validate(manifest)
         # Before the inputs are read, so that no change can fall between the read and the record.

@@ -1,9 +1,9 @@
 """What the controller asks of each kind of resource."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from feedline_operator.api.base import Resource, Status
 from feedline_operator.api.kinds import Key, Kind
@@ -36,3 +36,14 @@ class Reconciler(Protocol[R]):
 
     async def reconcile(self, resource: R, now: datetime) -> Outcome:
         """Brings the children in line with the spec, from fresh reads alone."""
+
+
+@runtime_checkable
+class Polling(Protocol):
+    """A reconciler that also follows something that the API server cannot report."""
+
+    async def poll(self, wake: Callable[[Key], None]) -> None:
+        """Runs until it is cancelled, and calls `wake` for each resource that needs a pass."""
+
+    def forget(self, key: Key) -> None:
+        """The resource is gone."""

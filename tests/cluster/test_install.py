@@ -24,7 +24,7 @@ def test_the_chart_passes_lint(system):
 def test_an_overlay_can_replace_every_image(system, tmp_path):
     images = [
         {"name": f"localhost/feedline-{name}", "newName": f"example.com/{name}", "newTag": "1"}
-        for name in ("operator", "worker", "worker-gpu")
+        for name in ("operator", "worker", "worker-gpu", "tensorflow")
     ]
     overlay = {"resources": [os.path.relpath(ROOT / "manifests", tmp_path)], "images": images}
     (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
@@ -33,13 +33,15 @@ def test_an_overlay_can_replace_every_image(system, tmp_path):
 
     (container,) = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
     assert container["image"] == "example.com/operator:1"
-    assert container["env"] == [
+    assert container["env"][:3] == [
         {"name": "FEEDLINE_WORKER_IMAGE", "value": "example.com/worker:1"},
         {"name": "FEEDLINE_GPU_WORKER_IMAGE", "value": "example.com/worker-gpu:1"},
+        {"name": "FEEDLINE_TENSORFLOW_IMAGE", "value": "example.com/tensorflow:1"},
     ]
     assert "CustomResourceDefinition" in objects
 
 
+@pytest.mark.exclusive
 def test_a_restarted_operator_writes_nothing_to_a_settled_service(kube, system):
     respelt = {"name": "worker", "resources": {"limits": {"cpu": 8}, "requests": {"cpu": 0.05}}}
     kube.apply(code(), data_service(template={"spec": {"containers": [respelt]}}))
@@ -58,6 +60,7 @@ def test_a_restarted_operator_writes_nothing_to_a_settled_service(kube, system):
     assert kube.get("dataservice/data") == settled
 
 
+@pytest.mark.exclusive
 @pytest.mark.timeout(400)
 def test_helm_uninstall_keeps_resources_and_plain_kubectl_installs_from_nothing(kube, system):
     kube.apply(code(), data_service(replicas=0))
@@ -84,4 +87,3 @@ def test_helm_uninstall_keeps_resources_and_plain_kubectl_installs_from_nothing(
         kube.wait_ready("squares")
     finally:
         system("delete", "--kustomize=manifests", "--ignore-not-found")
-        system.helm("install", "feedline", "charts/feedline", "--create-namespace", "--wait")

@@ -19,7 +19,7 @@ from tests.cluster.prometheus import discovered, running_prometheus, scrape_conf
 from tests.support.servers import Servers
 from tests.unit.operator.resources import CONFIG, data_service
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("monitoring")]
 
 FILES = ROOT / "charts/feedline/files"
 GUIDE = (ROOT / "docs/monitoring.md").read_text()

@@ -14,6 +14,9 @@ spec:
   template:
     metadata:
       labels: {{- include "feedline.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ include "feedline.name" . }}
       enableServiceLinks: false
@@ -34,6 +37,10 @@ spec:
               value: {{ required "workerImage must name the workers' default image" .Values.workerImage | quote }}
             - name: FEEDLINE_GPU_WORKER_IMAGE
               value: {{ required "gpuWorkerImage must name the GPU workers' default image" .Values.gpuWorkerImage | quote }}
+            - name: FEEDLINE_TENSORFLOW_IMAGE
+              value: {{ .Values.tensorflowImage | quote }}
+            - name: FEEDLINE_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           ports:
             - name: http
               containerPort: 8080
