@@ -1,7 +1,9 @@
 """`feedline status`."""
 
 import json
+import sys
 import time
+from collections import Counter
 from contextlib import closing, suppress
 from typing import Annotated, Any
 
@@ -19,6 +21,8 @@ from feedline.wire.address import Address
 from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient
 
 _CALL_SECONDS = 5.0
+# Room for the device names, which the default of 80 would fold.
+_PIPED_WIDTH = 120
 
 
 def status(
@@ -35,7 +39,7 @@ def status(
         elif as_json:
             print(json.dumps(document, indent=2))
         else:
-            Console().print(_render(document, client.address))
+            Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH).print(_render(document, client.address))
 
 
 def _fetch(client: DispatcherClient) -> dict[str, Any]:
@@ -70,6 +74,7 @@ def _render(document: dict[str, Any], address: Address) -> RenderableType:
         _workers(document["workers"]) if document["workers"] else "No workers.",
         "",
         _readers(document["readers"]) if document["readers"] else "No readers.",
+        *_skips(document["readers"]),
         *(part for name, entry in document["diagnosis"].items() for part in _diagnosis(name, entry)),
     )
 
@@ -94,8 +99,21 @@ def _readers(readers: list[dict[str, Any]]) -> Table:
     rows = []
     for r in readers:
         rank, waiting = f"{r['rank']}/{r['world_size']}", f"{r['waiting']:.0%}"
-        rows.append((r["job"] or "-", r["pipeline"], rank, r["epoch"], r["row"], waiting, *_rates(r)))
-    return table(("Job", "Pipeline"), ("Rank", "Epoch", "Row", "Waiting", "Steps/s", "Bytes/s"), rows)
+        names = (r["job"] or "-", r["pipeline"], r["device"] or "-")
+        rows.append((*names, rank, r["epoch"], r["row"], waiting, *_rates(r)))
+    figures = ("Rank", "Epoch", "Row", "Waiting", "Steps/s", "Bytes/s")
+    return table(("Job", "Pipeline", "Device"), figures, rows)
+
+
+def _skips(readers: list[dict[str, Any]]) -> list[RenderableType]:
+    skipped = Counter[str]()
+    for reader in readers:
+        skipped[reader["pipeline"]] += reader["skipped"]
+    return [
+        text(f"{pipeline}: its readers have skipped {count:,} bad record{'s' * (count != 1)}.", "yellow")
+        for pipeline, count in skipped.items()
+        if count
+    ]
 
 
 def _rates(member: dict[str, Any]) -> tuple[str, str]:

@@ -69,6 +69,7 @@ def dispatcher_metrics(status: dict[str, Any]) -> Iterator[Metric]:
         ("steps", "Steps taken"),
         ("bytes", "Bytes received"),
         ("wait_seconds", "Time waited"),
+        ("skipped", "Bad records skipped"),
     ):
         samples = [((r["job"], r["pipeline"], r["rank"], r["id"]), r[field]) for r in status["readers"]]
         yield _family(f"reader_{field}_total", f"{meaning} by a trainer.", labels, samples)

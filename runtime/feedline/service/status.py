@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from feedline.service.verdict import PoolLoad, ReaderLoad, judge
+from feedline.pipeline.costs import Costs
+from feedline.service.verdict import PoolLoad, ReaderLoad, Verdict, judge
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
 from feedline.wire.messages import sum_costs
@@ -22,10 +23,12 @@ def status_document(status: control.ServiceStatus, dispatcher_host: str) -> dict
     }
 
 
-def _diagnosis(status: control.ServiceStatus, pipeline: str) -> dict[str, Any]:
+def diagnose(status: control.ServiceStatus, pipeline: str) -> tuple[Verdict, Costs]:
     workers = [e for e in status.workers if pipeline in e.worker.pipelines and not e.worker.draining]
     readers = [
-        ReaderLoad(e.rates.steps, min(1.0, e.rates.wait), e.reader.parallelism, e.rates.held_up)
+        ReaderLoad(
+            e.rates.steps, min(1.0, e.rates.wait), e.reader.parallelism, e.rates.held_up, e.reader.lanes
+        )
         for e in status.readers
         if e.reader.pipeline == pipeline
     ]
@@ -36,7 +39,12 @@ def _diagnosis(status: control.ServiceStatus, pipeline: str) -> dict[str, Any]:
         sum(e.rates.send for e in workers),
     )
     costs = sum_costs(e.recent_costs[pipeline] for e in workers if pipeline in e.recent_costs)
-    return {"verdict": dataclasses.asdict(judge(readers, pool, costs)), "stages": costs.table()}
+    return judge(readers, pool, costs), costs
+
+
+def _diagnosis(status: control.ServiceStatus, pipeline: str) -> dict[str, Any]:
+    verdict, costs = diagnose(status, pipeline)
+    return {"verdict": dataclasses.asdict(verdict), "stages": costs.table()}
 
 
 def _worker(worker: control.Worker, rates: control.Rates, dispatcher_host: str) -> dict[str, Any]:
@@ -63,9 +71,12 @@ def _reader(reader: control.Reader, rates: control.Rates) -> dict[str, Any]:
         "pipeline": reader.pipeline,
         "rank": reader.rank,
         "world_size": reader.world_size,
+        "device": reader.device,
+        "lanes": reader.lanes,
         "epoch": reader.epoch,
         "row": reader.row,
         "connections": reader.connections,
+        "skipped": reader.totals.skipped,
         "wait_seconds": reader.totals.wait_seconds,
         "waiting": min(1.0, rates.wait),
         **_traffic(reader.totals, rates),

@@ -27,6 +27,8 @@ class ReaderLoad(NamedTuple):
     """How many processes it can keep at work."""
     held_up: float = 0.0
     """The share of its time in which it waits for one step while later ones have arrived."""
+    lanes: int = 0
+    """Its share of a stream's lanes, each of which one process runs at a time. 0 for an indexed pipeline."""
 
 
 class PoolLoad(NamedTuple):
@@ -105,6 +107,12 @@ def blame(costs: Costs) -> tuple[Kind, str | None, str]:
 
 
 def _advise(readers: Sequence[ReaderLoad], pool: PoolLoad, reach: int) -> tuple[int | None, str]:
+    lanes = sum(reader.lanes for reader in readers)
+    if reach <= pool.processes and all(0 < reader.lanes <= reader.parallelism for reader in readers):
+        return None, (
+            f"More workers would not help: the readers have only {lanes} lane{'' if lanes == 1 else 's'}, "
+            "and a lane keeps one process at work. Raise lanes in batch()."
+        )
     if reach < pool.processes:
         return None, (
             f"More workers would not help: the readers can keep only {reach} of the {pool.processes} "

@@ -51,6 +51,8 @@ FULL = PoolLoad(workers=2, processes=8, busy_processes=8)
         ([STARVED], FULL, Costs(), ("workers", None, 9), "has not measured"),
         ([STARVED, ReaderLoad(0, 0, 8)], FULL, DECODING, ("stage", "decode", 9), "wait 75%"),
         ([ReaderLoad(10, 0.75, 2)], PoolLoad(2, 8, 2), DECODING, ("stage", "decode", None), "prefetch_bytes"),
+        ([ReaderLoad(10, 0.75, 4, lanes=4)] * 2, FULL, DECODING, ("stage", "decode", None), "only 8 lanes"),
+        ([ReaderLoad(10, 0.75, 8, lanes=64)], FULL, DECODING, ("stage", "decode", 9), "9 workers"),
         ([ReaderLoad(10, 1.0, 8)], FULL, DECODING, ("stage", "decode", None), "almost nothing else"),
         ([ReaderLoad(0, 0.9, 8)], FULL, DECODING, ("stage", "decode", None), "almost nothing else"),
     ],

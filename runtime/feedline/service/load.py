@@ -1,0 +1,59 @@
+"""The few figures that size a pool, for the dispatcher's /load page.
+
+The operator reads them from dispatchers of older releases too: add fields, and change none.
+"""
+
+import json
+import math
+from typing import Any
+
+from feedline.client.subset import MAX_CONNECTIONS
+from feedline.service.http import Reply
+from feedline.service.registry import SETTLE_SECONDS
+from feedline.service.status import diagnose
+from feedline.wire import control_pb2 as control
+
+
+def load_page(status: control.ServiceStatus) -> Reply:
+    return Reply(200, json.dumps(load_document(status)), "application/json")
+
+
+def load_document(status: control.ServiceStatus) -> dict[str, Any]:
+    workers = [entry for entry in status.workers if not entry.worker.draining]
+    # Until its first step, a reader waits for things that no number of workers would hasten.
+    reading = [
+        entry
+        for entry in status.readers
+        if entry.reader.totals.steps and entry.reader.parallelism and (entry.rates.steps or entry.rates.wait)
+    ]
+    processes = sum(entry.worker.address.processes for entry in workers)
+    reach = sum(_reach(entry.reader) for entry in reading)
+    return {
+        "settled": status.uptime_seconds >= SETTLE_SECONDS,
+        "workers": len(workers),
+        "busy_workers": sum(min(1.0, entry.rates.busy / entry.worker.address.processes) for entry in workers),
+        "usable_workers": math.ceil(reach * len(workers) / processes) if reach and processes else None,
+        "bound_by_lanes": any(entry.reader.lanes == _reach(entry.reader) for entry in reading),
+        "readers": len(status.readers),
+        "steps_per_second": sum(entry.rates.steps for entry in reading),
+        # Ranks move in step, so all of them wait as long as the worst.
+        "waiting": min(1.0, max((entry.rates.wait for entry in reading), default=0.0)),
+        "bottleneck": _bottleneck(status),
+    }
+
+
+def _reach(reader: control.Reader) -> int:
+    """How many processes the reader could keep at work, if there were enough."""
+    if reader.parallelism < reader.connections:
+        return reader.parallelism
+    return min(reader.lanes or MAX_CONNECTIONS, MAX_CONNECTIONS)
+
+
+def _bottleneck(status: control.ServiceStatus) -> str:
+    """The verdict on the pipeline whose trainers wait most, as a word or a stage's name."""
+    pipelines = sorted({entry.reader.pipeline for entry in status.readers})
+    verdicts = [diagnose(status, pipeline)[0] for pipeline in pipelines]
+    worst = max(verdicts, key=lambda verdict: verdict.waiting, default=None)
+    if worst is None:
+        return "idle"
+    return worst.stage if worst.kind == "stage" and worst.stage else worst.kind
