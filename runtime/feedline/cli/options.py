@@ -12,6 +12,7 @@ import typer
 
 from feedline.errors import ConfigError
 from feedline.service.environment import PROCESS_ENVIRONMENT
+from feedline.wire.credentials import TLS_DIR_VARIABLE
 from feedline.wire.messages import json_object
 
 if TYPE_CHECKING:
@@ -44,6 +45,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Entrypoint = Annotated[str, typer.Argument(metavar="MODULE:FUNCTION", help="The pipeline's function.")]
 FunctionArgs = Annotated[str, typer.Option("--args", metavar="JSON", help="The service's args for it.")]
 Params = Annotated[str, typer.Option(metavar="JSON", help="The Loader's params.")]
+TlsDir = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR",
+        envvar=TLS_DIR_VARIABLE,
+        help="Use mutual TLS, with tls.crt, tls.key and ca.crt from here.",
+    ),
+]
 OwnerOption = Annotated[str | None, typer.Option(hidden=True)]
 
 

@@ -17,6 +17,7 @@ from feedline.profiler.perfetto import trace_json
 from feedline.profiler.profiler_pb2 import ProfileRequest
 from feedline.profiler.service import MAX_SECONDS, TRACE_FILE, request_trace
 from feedline.wire.address import Address
+from feedline.wire.credentials import credentials_for
 from feedline.wire.rpc import Client
 
 _GATHER_SECONDS = 60.0
@@ -28,6 +29,7 @@ def profile(
     ],
     logdir: Annotated[Path, typer.Option(file_okay=False, help="Where XProf will look for the trace.")],
     seconds: Annotated[float, typer.Option(help=f"How long to record, up to {MAX_SECONDS}.")] = 2.0,
+    tls_dir: options.TlsDir = None,
 ) -> None:
     """Capture a trace, for XProf and for Perfetto."""
     if not 0.001 <= seconds <= MAX_SECONDS:
@@ -36,7 +38,10 @@ def profile(
     with options.writing(logdir):
         logdir.mkdir(parents=True, exist_ok=True)
     console = Console(stderr=True, soft_wrap=True)
-    with closing(Client(server)) as client, console.status(f"Recording for {seconds:g} s"):
+    with (
+        closing(Client(server, credentials_for(tls_dir))) as client,
+        console.status(f"Recording for {seconds:g} s"),
+    ):
         space = request_trace(
             client, ProfileRequest(duration_ms=round(1000 * seconds)), seconds + _GATHER_SECONDS
         )

@@ -24,6 +24,7 @@ from feedline.service.server import Ports
 from feedline.service.specs import pipeline_specs
 from feedline.service.worker import Worker, WorkerConfig
 from feedline.wire.address import LOOPBACK, Address
+from feedline.wire.credentials import credentials_for, find_tls_dir
 from feedline.wire.data_pb2 import ProcessConfig
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def dispatcher(
     host: options.Host = LOOPBACK,
     port: options.Port = 5050,
     http_port: options.HttpPort = None,
+    tls_dir: options.TlsDir = None,
     profiler: options.ProfilerSwitch = True,
     log_level: options.Logging = options.LogLevel.INFO,
     owner: options.OwnerOption = None,
@@ -42,7 +44,7 @@ def dispatcher(
     stop: queue.SimpleQueue[None] = queue.SimpleQueue()
     _on_stop_signals(lambda: stop.put(None))
     with _reporting_to(owner) as parent:
-        server = Dispatcher(Ports(host, port, http_port), profiler)
+        server = Dispatcher(Ports(host, port, http_port, credentials_for(tls_dir, as_server=True)), profiler)
         server.start()
         log.info("listening on %s", server.address)
         parent.report_ready(server.address)
@@ -64,6 +66,7 @@ def worker(
         typer.Option(min=0, max=65535, help="The port for steps.", show_default="the port after --port"),
     ] = None,
     http_port: options.HttpPort = None,
+    tls_dir: options.TlsDir = None,
     advertise_host: Annotated[
         str | None, typer.Option(help="The host that readers dial.", show_default="as the dispatcher sees it")
     ] = None,
@@ -117,7 +120,7 @@ def worker(
             parse_target(url)
         config = WorkerConfig(
             dispatcher=Address.parse(dispatcher),
-            ports=Ports(host, port, http_port),
+            ports=Ports(host, port, http_port, credentials_for(tls_dir, as_server=True)),
             data_port=data_port if data_port is not None else port and port + 1,
             advertise_host=advertise_host,
             processes=processes or usable_cores(),
@@ -132,6 +135,7 @@ def worker(
                 measure_after=measure_after,
                 debug_urls=debug_url,
                 debug_watch=debug_watch,
+                tls_dir=find_tls_dir(tls_dir),
             ),
         )
         server = Worker(config)

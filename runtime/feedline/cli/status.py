@@ -18,6 +18,7 @@ from feedline.cli.tables import stage_table, table, text
 from feedline.errors import UnavailableError
 from feedline.service.status import status_document
 from feedline.wire.address import Address
+from feedline.wire.credentials import credentials_for
 from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient
 
 _CALL_SECONDS = 5.0
@@ -29,9 +30,10 @@ def status(
     address: Annotated[str, typer.Argument(envvar="FEEDLINE_SERVICE", help="The dispatcher's HOST:PORT.")],
     as_json: options.Json = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
+    tls_dir: options.TlsDir = None,
 ) -> None:
     """Show a service's workers, readers and stages, and why trainers wait."""
-    with closing(DispatcherClient(Address.parse(address))) as client:
+    with closing(DispatcherClient(Address.parse(address), credentials_for(tls_dir))) as client:
         document = _fetch(client)
         if watch:
             with suppress(KeyboardInterrupt):

@@ -17,8 +17,10 @@ from feedline.wire import frames, transports
 from feedline.wire.address import Address
 from feedline.wire.buffers import BufferPool, Bytes
 from feedline.wire.channel import Channel, Incoming
+from feedline.wire.credentials import Credentials
 from feedline.wire.layout import Chunk, decode_steps
 from feedline.wire.messages import decode_error
+from feedline.wire.refusals import SERVER_WANTS_TLS, HandshakeError
 from feedline.wire.rendezvous import RendezvousKey
 from feedline.wire.retry import Backoff
 from feedline.wire.slots import SlotReader
@@ -46,6 +48,9 @@ class Caller:
     params: str
     device: str
     shared_memory: bool
+    credentials: Credentials
+    service_host: str
+    """A worker's certificate may name this, since none can know the worker's own address."""
 
 
 class LinkListener(Protocol):
@@ -136,7 +141,10 @@ class Link(threading.Thread):
 
     def _dial(self) -> Channel:
         sock = transports.connect_local(self.endpoint.worker_id) if self._shared_memory else None
-        channel = Channel(sock or transports.connect_tcp(self.endpoint.address))
+        address = self.endpoint.address
+        channel = self._caller.credentials.data_channel(
+            sock or transports.connect_tcp(address), [self._caller.service_host, address.host]
+        )
         with self._channel_lock:
             self._channel = channel
         if self.retired:
@@ -152,9 +160,12 @@ class Link(threading.Thread):
             pipeline=self._caller.pipeline,
             params=self._caller.params,
         )
-        channel.socket.sendall(frames.encode_preamble(self.endpoint.process))
+        channel.socket.sendall(frames.encode_preamble(self.endpoint.process, channel.encrypted))
+        channel.authenticate()
         channel.send(data.ReaderFrame(hello=hello))
         reply = self._next_frame(channel).header
+        if reply.refusal.reason == SERVER_WANTS_TLS:
+            raise HandshakeError(SERVER_WANTS_TLS)
         if reply.HasField("refusal"):
             raise decode_error(reply.refusal)
         if not reply.HasField("welcome"):

@@ -25,6 +25,7 @@ from feedline.pipeline.arguments import MAX_COUNT, require_choice, whole_number
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.plan import Plan, Reading
 from feedline.wire.address import Address
+from feedline.wire.credentials import find_tls_dir
 from feedline.wire.layout import Chunk
 from feedline.wire.messages import json_text
 
@@ -62,6 +63,7 @@ class Loader:
         timeout: Seconds to wait for a step before raising `ServiceTimeoutError`. None waits for ever.
         prefetch_bytes: About the most that is fetched ahead of the trainer.
         on_code_change: What to do when a worker turns up with other code for this pipeline.
+        tls_dir: A folder with tls.crt, tls.key and ca.crt, for mutual TLS. By default `FEEDLINE_TLS_DIR`.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Loader:
         timeout: float | None = 600,
         prefetch_bytes: int = 512 << 20,
         on_code_change: Literal["warn", "fail"] = "warn",
+        tls_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         require_choice("transport", transport, ("auto", "tcp"))
         require_choice("on_code_change", on_code_change, ("warn", "fail"))
@@ -95,6 +98,7 @@ class Loader:
                 timeout=timeout,
                 prefetch_bytes=whole_number("prefetch_bytes", prefetch_bytes, 1),
                 on_code_change=on_code_change,
+                tls_dir=find_tls_dir(tls_dir),
             )
         else:
             self._origin = _in_process(pipeline, service, params)

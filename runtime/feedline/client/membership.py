@@ -9,6 +9,7 @@ from feedline.errors import FeedlineError
 from feedline.profiler.profiler_pb2 import XSpace
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
+from feedline.wire.credentials import Credentials
 from feedline.wire.retry import Backoff
 from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient
 
@@ -29,9 +30,9 @@ class MembershipListener(Protocol):
 
 
 class Membership(threading.Thread):
-    def __init__(self, dispatcher: Address, listener: MembershipListener) -> None:
+    def __init__(self, dispatcher: Address, credentials: Credentials, listener: MembershipListener) -> None:
         super().__init__(name="feedline-membership", daemon=True)
-        self._client = DispatcherClient(dispatcher)
+        self._client = DispatcherClient(dispatcher, credentials)
         self._listener = listener
         self._stopping = threading.Event()
         self._listing = control.Listing()

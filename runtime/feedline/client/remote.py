@@ -35,8 +35,10 @@ from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 from feedline.wire.address import Address
 from feedline.wire.buffers import BufferPool
+from feedline.wire.credentials import credentials_for
 from feedline.wire.layout import Chunk
 from feedline.wire.messages import decode_outline, reader_label
+from feedline.wire.refusals import HandshakeError, RefusalLog
 from feedline.wire.rendezvous import RendezvousKey
 
 log = logging.getLogger("feedline")
@@ -59,6 +61,7 @@ class RemoteOptions:
     timeout: float | None
     prefetch_bytes: int
     on_code_change: Literal["warn", "fail"]
+    tls_dir: str
 
 
 class RemoteFeed:
@@ -68,7 +71,16 @@ class RemoteFeed:
         self._options = options
         reader_id = secrets.token_hex(6)
         device = host_device("worker", place.rank)
-        self._caller = Caller(reader_id, options.pipeline, options.params, device, options.shared_memory)
+        credentials = credentials_for(options.tls_dir)
+        self._caller = Caller(
+            reader_id,
+            options.pipeline,
+            options.params,
+            device,
+            options.shared_memory,
+            credentials,
+            options.service.host,
+        )
         self._report = control.Reader(
             id=reader_id,
             job=options.job,
@@ -77,7 +89,8 @@ class RemoteFeed:
             world_size=place.world_size,
         )
         self._buffers = BufferPool(spare=8)
-        self._membership = Membership(options.service, self)
+        self._membership = Membership(options.service, credentials, self)
+        self._refusals = RefusalLog()
 
         # Guards everything below.
         self._lock = threading.Lock()
@@ -86,6 +99,7 @@ class RemoteFeed:
         self._scheduler = Scheduler[Link](options.prefetch_bytes)
         self._links: dict[Endpoint, Link] = {}
         self._open: set[Link] = set()
+        self._refused_workers: set[str] = set()
         self._outline: Outline | None = None
         self._code_versions: set[str] = set()
         self._plan: Plan | None = None
@@ -263,8 +277,10 @@ class RemoteFeed:
     def on_dispatcher_error(self, error: FeedlineError) -> None:
         with self._lock:
             self._obstacle = f"the dispatcher: {error}"
-            if isinstance(error, ProtocolError) and self._outline is None:
+            if isinstance(error, ProtocolError | HandshakeError) and self._outline is None:
                 self._fail(error)
+            elif isinstance(error, HandshakeError):
+                self._refusals.warn(f"Feedline has {error}")
 
     def on_stop(self) -> None:
         with self._lock:
@@ -342,7 +358,9 @@ class RemoteFeed:
                 isinstance(error, ConfigError | DeviceError | PipelineError | ProtocolError)
                 and self._outline is None
             )
-            if isinstance(error, FeedlineError) and (refused or isinstance(error, PipelineChangedError)):
+            if isinstance(error, HandshakeError):
+                self._on_refusal(link.endpoint, error)
+            elif isinstance(error, FeedlineError) and (refused or isinstance(error, PipelineChangedError)):
                 self._fail(error)
             elif not link.retired:
                 self._obstacle = f"a worker: the one at {link.endpoint.address} failed ({error})"
@@ -350,3 +368,14 @@ class RemoteFeed:
                 log.log(level, "Feedline lost the worker %s: %s", link.endpoint.worker_id, error)
             self._dispatch()
             self._changed.notify_all()
+
+    def _on_refusal(self, endpoint: Endpoint, reason: HandshakeError) -> None:
+        """Fatal if no worker has ever served or is left to try. Later on, a renewal may be on its way."""
+        error = HandshakeError(f"no connection with the worker at {endpoint.address}: {reason}")
+        self._obstacle = f"a worker: {error}"
+        if self._outline is None:
+            self._refused_workers.add(endpoint.worker_id)
+            if all(each.worker_id in self._refused_workers for each in self._links):
+                self._fail(error)
+                return
+        self._refusals.warn(f"Feedline has {error}")

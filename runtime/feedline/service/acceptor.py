@@ -7,9 +7,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from feedline.errors import ProtocolError
+from feedline.errors import ConfigError, ProtocolError
+from feedline.wire import data_pb2 as data
 from feedline.wire import frames, transports
 from feedline.wire.address import Address
+from feedline.wire.credentials import Credentials
+from feedline.wire.identity import Identity
+from feedline.wire.messages import encode_error
+from feedline.wire.refusals import (
+    CLIENT_IS_PLAIN,
+    CLIENT_WANTS_TLS,
+    SERVER_IS_PLAIN,
+    SERVER_WANTS_TLS,
+    RefusalLog,
+    peer_host,
+)
 
 log = logging.getLogger(__name__)
 
@@ -17,15 +29,20 @@ MAX_SILENT_CONNECTIONS = 256
 
 _PREAMBLE_SECONDS = 10.0
 
+HandOver = Callable[[int, socket.socket, Identity | None], None]
+
 
 @dataclass
 class _Pending:
     deadline: float
     received: bytes = b""
+    refused: bool = False
 
 
 class Acceptor:
-    def __init__(self, address: Address, worker_id: str) -> None:
+    def __init__(self, address: Address, worker_id: str, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._refusals = RefusalLog()
         self._listeners = [transports.listen_tcp(address)]
         self.port: int = self._listeners[0].getsockname()[1]
         if transports.HAS_SHARED_MEMORY:
@@ -36,7 +53,7 @@ class Acceptor:
             self._selector.register(listener, selectors.EVENT_READ, listener)
         self._pending: dict[socket.socket, _Pending] = {}  # oldest first
 
-    def poll(self, timeout: float, hand_over: Callable[[int, socket.socket], None]) -> None:
+    def poll(self, timeout: float, hand_over: HandOver) -> None:
         for key, _ in self._selector.select(timeout):
             sock = key.data
             if sock in self._listeners:
@@ -63,20 +80,38 @@ class Acceptor:
         self._pending[sock] = _Pending(time.monotonic() + _PREAMBLE_SECONDS)
         self._selector.register(sock, selectors.EVENT_READ, sock)
 
-    def _read_preamble(self, sock: socket.socket, hand_over: Callable[[int, socket.socket], None]) -> None:
+    def _read_preamble(self, sock: socket.socket, hand_over: HandOver) -> None:
         pending = self._pending[sock]
         try:
+            if pending.refused:
+                # To close with its bytes unread would reset the connection, and might lose it the reason.
+                if not sock.recv(1 << 16):
+                    self._forget(sock)
+                return
             more = sock.recv(frames.PREAMBLE.size - len(pending.received))
             pending.received += more
             if more and len(pending.received) < frames.PREAMBLE.size:
                 return
             if more:
-                hand_over(frames.decode_preamble(pending.received), sock)
+                preamble, identity = frames.decode_preamble(pending.received), self._credentials.identity()
+                if preamble.tls != (identity is not None):
+                    self._refuse(sock, preamble.tls)
+                    return
+                hand_over(preamble.process, sock, identity)
         except BlockingIOError:
             return
         except (OSError, ProtocolError) as error:
             log.debug("dropped a connection to the data port: %s", error)
         self._forget(sock)
+
+    def _refuse(self, sock: socket.socket, wants_tls: bool) -> None:
+        ours, theirs = (
+            (CLIENT_WANTS_TLS, SERVER_IS_PLAIN) if wants_tls else (CLIENT_IS_PLAIN, SERVER_WANTS_TLS)
+        )
+        self._refusals.refused(peer_host(sock), "data", ours)
+        self._pending[sock].refused = True
+        sock.send(frames.encode_head(data.WorkerFrame(refusal=encode_error(ConfigError(theirs))), 0))
+        sock.shutdown(socket.SHUT_WR)
 
     def _forget(self, sock: socket.socket) -> None:
         self._selector.unregister(sock)

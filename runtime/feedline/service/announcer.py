@@ -7,6 +7,8 @@ from collections.abc import Callable
 from feedline.errors import FeedlineError
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
+from feedline.wire.credentials import Credentials
+from feedline.wire.refusals import HandshakeError, RefusalLog
 from feedline.wire.retry import Backoff
 from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient
 
@@ -18,9 +20,12 @@ _CALL_SECONDS = 2.0
 class Announcer(threading.Thread):
     """On its own thread, so that an unreachable dispatcher never delays a reader's connection."""
 
-    def __init__(self, dispatcher: Address, describe: Callable[[], control.Worker]) -> None:
+    def __init__(
+        self, dispatcher: Address, credentials: Credentials, describe: Callable[[], control.Worker]
+    ) -> None:
         super().__init__(name="feedline-announcer", daemon=True)
-        self._client = DispatcherClient(dispatcher)
+        self._client = DispatcherClient(dispatcher, credentials)
+        self._refusals = RefusalLog()
         self._describe = describe
         self._leaving = False
         self._hurry = threading.Event()
@@ -45,7 +50,9 @@ class Announcer(threading.Thread):
             try:
                 self._client.worker_heartbeat(request, _CALL_SECONDS)
             except FeedlineError as error:
-                if reachable is not False and not leaving:
+                if isinstance(error, HandshakeError):
+                    self._refusals.warn(f"{error}; will keep trying")
+                elif reachable is not False and not leaving:
                     log.warning("%s; will keep trying", error)
                 reachable = False
             else:

@@ -5,7 +5,6 @@ import json
 import threading
 import time
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 
@@ -17,7 +16,7 @@ from feedline.service.registry import Registry
 from feedline.service.server import Ports, Server
 from feedline.service.status import status_document
 from feedline.wire import control_pb2 as control
-from feedline.wire.address import LOOPBACK, Address, is_wildcard
+from feedline.wire.address import LOOPBACK, is_wildcard
 from feedline.wire.rpc import DISPATCHER
 
 # Time to reach the workers, so that all record from the start.
@@ -28,7 +27,8 @@ class Dispatcher:
     def __init__(self, ports: Ports, profiler: bool = True) -> None:
         self._lock = threading.Lock()
         self._registry = Registry(time.monotonic())
-        self._gatherer = Gatherer(self._status, LOOPBACK if is_wildcard(ports.host) else ports.host)
+        own_host = LOOPBACK if is_wildcard(ports.host) else ports.host
+        self._gatherer = Gatherer(self._status, own_host, ports.credentials)
         captures = Profiler(self._gatherer.trace if profiler else None, _CAPTURE_LEAD_SECONDS)
         metrics = metrics_page("dispatcher", captures, lambda: dispatcher_metrics(self._document()))
         self._server = Server(ports, captures, metrics)
@@ -57,7 +57,7 @@ class Dispatcher:
         address = request.worker.address
         if not (address.id and address.processes and 0 < address.data_port < 65536):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a worker needs an id, a process and a data port")
-        address.host = address.host or _reachable_host(context.peer())
+        address.host = address.host or _reachable_host(self._server.peer_host(context))
         with self._lock:
             self._registry.worker_heartbeat(request, time.monotonic())
         return control.WorkerHeartbeatResponse()
@@ -88,7 +88,6 @@ class Dispatcher:
         return Reply(200, json.dumps(self._document()), "application/json")
 
 
-def _reachable_host(peer: str) -> str:
-    """The host in gRPC's `ipv4:HOST:PORT`, or empty for loopback, which would mean nothing to a reader."""
-    host = Address.parse(unquote(peer).partition(":")[2]).host
+def _reachable_host(host: str) -> str:
+    """Empty for loopback, which would mean nothing to a reader."""
     return "" if ipaddress.ip_address(host).is_loopback else host

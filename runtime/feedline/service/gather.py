@@ -19,6 +19,7 @@ from feedline.service.tracing import PROCESS_GRACE_SECONDS
 from feedline.spans import Span
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
+from feedline.wire.credentials import Credentials
 from feedline.wire.rpc import HEARTBEAT_SECONDS, Client
 
 MAX_WORKERS = 8
@@ -40,9 +41,12 @@ class _Invitation:
 
 
 class Gatherer:
-    def __init__(self, status: Callable[[], control.ServiceStatus], own_host: str) -> None:
+    def __init__(
+        self, status: Callable[[], control.ServiceStatus], own_host: str, credentials: Credentials
+    ) -> None:
         self._status = status
         self._own_host = own_host
+        self._credentials = credentials
         self._lock = threading.Lock()
         self._invitations: dict[str, _Invitation] = {}
 
@@ -94,7 +98,10 @@ class Gatherer:
         return join([own, *reader_parts, *worker_parts])
 
     def _trace_workers(self, workers: list[control.Worker], capture: Capture) -> list[XSpace]:
-        clients = [Client(Address(w.address.host or self._own_host, w.control_port)) for w in workers]
+        clients = [
+            Client(Address(w.address.host or self._own_host, w.control_port), self._credentials)
+            for w in workers
+        ]
         events = max(1, capture.max_events // max(1, len(workers)))
         with ThreadPoolExecutor(MAX_WORKERS, "feedline-gather") as pool:
             parts = [

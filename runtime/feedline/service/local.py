@@ -14,6 +14,7 @@ from feedline.pipeline.arguments import whole_number
 from feedline.service.environment import IN_WORKER_VARIABLE
 from feedline.service.owner import OwnedServer
 from feedline.service.specs import pipeline_specs
+from feedline.wire.credentials import credentials_for, find_tls_dir
 
 MAX_WORKERS = 1024
 
@@ -29,6 +30,7 @@ class LocalService:
             `sys.path` and the current folder.
         workers: How many to start with.
         args: For a pipeline's name, the keyword arguments that its function is called with.
+        tls_dir: A folder with tls.crt, tls.key and ca.crt, for mutual TLS. By default `FEEDLINE_TLS_DIR`.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class LocalService:
         workers: int = 2,
         *,
         args: Mapping[str, Mapping[str, Any]] | None = None,
+        tls_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         if os.environ.get(IN_WORKER_VARIABLE):
             raise ConfigError(
@@ -47,8 +50,14 @@ class LocalService:
         for name, spec in pipeline_specs(pipelines, args or {}).items():
             self._worker_options += [f"--pipeline={name}={spec.entrypoint}", f"--args={name}={spec.args}"]
         whole_number("workers", workers, 0, MAX_WORKERS)
+        folder = find_tls_dir(tls_dir)
+        # The workers would wait for ever for the dispatcher to accept them.
+        if (identity := credentials_for(folder).identity()) and (flaw := identity.flaw(as_server=True)):
+            raise ConfigError(f"cannot serve with the TLS folder {folder}: {flaw}")
+        tls = f"--tls-dir={folder}"
+        self._worker_options.append(tls)
 
-        self._servers = [OwnedServer(["dispatcher", "--port=0", _QUIET])]
+        self._servers = [OwnedServer(["dispatcher", "--port=0", tls, _QUIET])]
         self._finalizer = weakref.finalize(self, _kill_all, self._servers, os.getpid())
         try:
             self.address = str(self._servers[0].wait_until_ready())

@@ -26,7 +26,9 @@ from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 from feedline.wire import frames
 from feedline.wire.channel import Channel
+from feedline.wire.identity import import_identity
 from feedline.wire.messages import encode_costs, encode_error
+from feedline.wire.tls_channel import TlsChannel
 
 log = logging.getLogger("feedline.service.process")
 
@@ -111,27 +113,43 @@ class Process:
     def _adopt_connections(self) -> None:
         with suppress(OSError):
             while True:
-                byte, fds, _, _ = socket.recv_fds(self._supervisor.socket, 1, 1)
+                byte, fds, _, _ = socket.recv_fds(self._supervisor.socket, 1, 2)
                 if not byte:
                     return
-                for fd in fds:
-                    sock = socket.socket(fileno=fd)
-                    sock.set_inheritable(False)
-                    (self._trace if byte == FOR_TRACE else self._adopt)(sock)
+                if fds:
+                    self._take_socket(byte, *fds)
+
+    def _take_socket(self, purpose: bytes, fd: int, identity_fd: int | None = None) -> None:
+        sock = socket.socket(fileno=fd)
+        sock.set_inheritable(False)
+        if purpose == FOR_TRACE:
+            self._trace(sock)
+        elif not self._config.tls_dir:
+            self._adopt(Channel(sock))
+        elif identity_fd is None:  # the kernel drops it when this process has no descriptor free
+            sock.close()
+        else:
+            try:
+                self._adopt(TlsChannel(sock, import_identity(identity_fd)))
+            except (OSError, FeedlineError) as error:
+                log.warning("turned a reader away: %s", error)
+                sock.close()
+            finally:
+                os.close(identity_fd)
 
     def _trace(self, sock: socket.socket) -> None:
         arguments = (sock, self._config.worker_id, self._config.index, lambda: self._activity)
         threading.Thread(target=trace_process, args=arguments, name="feedline-trace", daemon=True).start()
 
-    def _adopt(self, sock: socket.socket) -> None:
+    def _adopt(self, channel: Channel) -> None:
         with self._lock:
             if len(self._sessions) >= MAX_SESSIONS:
                 log.warning("turned a reader away: this process has %d already", MAX_SESSIONS)
             elif not self._draining:
-                self._sessions.append(Session(sock, self._context, self._connections.take()))
+                self._sessions.append(Session(channel, self._context, self._connections.take()))
                 self._sessions[-1].start()
                 return
-        sock.close()
+        channel.close()
 
     def _report(self) -> None:
         with suppress(OSError):

@@ -15,8 +15,8 @@ from grpc_reflection.v1alpha import reflection
 from feedline.profiler.service import PROFILER, PROFILER_NAME, Profiler
 from feedline.service.http import HttpServer, Page, Reply
 from feedline.wire import control_pb2 as control
-from feedline.wire import transports
 from feedline.wire.address import LOOPBACK, Address
+from feedline.wire.credentials import PLAINTEXT, Credentials
 from feedline.wire.rpc import CLOCK
 
 _THREADS = 8
@@ -32,6 +32,8 @@ class Ports:
     host: str = LOOPBACK
     control: int = 0
     http: int | None = None
+    credentials: Credentials = PLAINTEXT
+    """For every port but the HTTP one, which is always plain."""
 
 
 class Server:
@@ -49,13 +51,9 @@ class Server:
         }
         self._http: HttpServer | None = None
 
-        wanted = Address(ports.host, ports.control)
-        if wanted.port:
-            # gRPC would not say why it cannot bind.
-            transports.listen_tcp(wanted).close()
-        # By default gRPC lets a second server share the port, and each would get half of the calls.
-        self._grpc = grpc.server(ThreadPoolExecutor(_THREADS), options=[("grpc.so_reuseport", 0)])
-        self.address = wanted._replace(port=self._grpc.add_insecure_port(str(wanted)))
+        self._port = ports.credentials.grpc_port(Address(ports.host, ports.control))
+        self._grpc = self._port.make_server(ThreadPoolExecutor(_THREADS), options=[])
+        self.address = self._port.address
         self.set_ready(False)
         self.add_service(CLOCK, {"Now": lambda request, context: control.Time(unix_ns=time.time_ns())})
         self.add_service(PROFILER, {"Profile": profiler.profile}, alias=PROFILER_NAME)
@@ -84,12 +82,17 @@ class Server:
     def add_page(self, path: str, page: Page) -> None:
         self._pages[path] = page
 
+    def peer_host(self, context: grpc.ServicerContext) -> str:
+        """The caller's IP address. Under TLS, `context.peer()` does not hold it."""
+        return self._port.peer_host(context)
+
     def start(self) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection(self._service_names, self._grpc)
         if self._ports.http is not None:
             self._http = HttpServer(Address(self._ports.host, self._ports.http), self._pages)
         self._grpc.start()
+        self._port.open()
 
     def set_ready(self, ready: bool) -> None:
         self._ready = ready
@@ -98,6 +101,7 @@ class Server:
 
     def stop(self) -> None:
         self.set_ready(False)
+        self._port.close()
         self._grpc.stop(_STOP_SECONDS).wait()
         if self._http:
             self._http.stop()

@@ -8,7 +8,6 @@ import functools
 import logging
 import os
 import queue
-import socket
 import threading
 import time
 from collections import deque
@@ -26,6 +25,7 @@ from feedline.wire import frames, transports
 from feedline.wire.buffers import BufferPool
 from feedline.wire.channel import Channel
 from feedline.wire.messages import encode_error, encode_outline, reader_label
+from feedline.wire.refusals import HandshakeError, RefusalLog, peer_host
 from feedline.wire.rendezvous import RendezvousKey
 from feedline.wire.slots import SlotWriter
 
@@ -51,12 +51,13 @@ class ProcessContext:
     buffers: BufferPool = field(default_factory=lambda: BufferPool(spare=4))
     totals: control.Totals = field(default_factory=control.Totals)
     totals_lock: threading.Lock = field(default_factory=threading.Lock)  # among the sending threads
+    refusals: RefusalLog = field(default_factory=RefusalLog)
 
 
 class Session:
-    def __init__(self, sock: socket.socket, context: ProcessContext, number: int) -> None:
+    def __init__(self, channel: Channel, context: ProcessContext, number: int) -> None:
         self._number = number
-        self._channel = Channel(sock)
+        self._channel = channel
         self._context = context
         self._slots = SlotWriter() if self._channel.is_local else None
         self._executor: Executor | None = None
@@ -186,16 +187,20 @@ class Session:
     def _receive_loop(self) -> None:
         sender = threading.Thread(target=self._send_loop, name="feedline-send", daemon=True)
         sock = self._channel.socket
+        host = peer_host(sock)
         try:
             sender.start()
             if not self._channel.is_local:
                 transports.tune_tcp(sock)
+            self._channel.authenticate()
             sock.settimeout(_GREETING_SECONDS)
             greeting = self._receive()
             sock.settimeout(None)
             self._accept(greeting)
             while True:
                 self._accept(self._receive())
+        except HandshakeError as error:
+            self._context.refusals.refused(host, "data", error)
         except ProtocolError as error:
             log.warning("hung up on a reader: %s", error)
         except OSError as error:

@@ -1,5 +1,6 @@
 """Keeps a worker's processes running."""
 
+import array
 import logging
 import os
 import signal
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 from feedline.wire import frames
 from feedline.wire.channel import Channel
+from feedline.wire.identity import Identity
 from feedline.wire.messages import decode_error, encode_costs, sum_costs
 from feedline.wire.retry import Backoff
 
@@ -55,10 +57,19 @@ class Child:
         self._listener = threading.Thread(target=self._listen, name="feedline-child", daemon=True)
         self._listener.start()
 
-    def adopt(self, connection: socket.socket, purpose: bytes = FOR_READER) -> None:
-        """Hand a socket over. If the process is dead or far behind, its other end sees it close."""
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, connection.fileno().to_bytes(4, sys.byteorder))
-        with suppress(OSError):
+    def adopt(
+        self, connection: socket.socket, purpose: bytes = FOR_READER, identity: Identity | None = None
+    ) -> None:
+        """Hand a socket over. If the process is dead or far behind, its other end sees it close.
+
+        The certificates go with it, so that a process that starts while their folder is broken has the last
+        good ones too.
+        """
+        with suppress(OSError), ExitStack() as exports:
+            fds = array.array("i", [connection.fileno()])
+            if identity:
+                fds.append(exports.enter_context(identity.exported()))
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)
             self._channel.socket.sendmsg([purpose], [rights], socket.MSG_DONTWAIT)
 
     def reap(self) -> None:
@@ -114,9 +125,9 @@ class Supervisor:
         with self._lock:
             return {index: partial(child.adopt, purpose=FOR_TRACE) for index, child in self._children.items()}
 
-    def hand_over(self, index: int, connection: socket.socket) -> None:
+    def hand_over(self, index: int, connection: socket.socket, identity: Identity | None) -> None:
         if child := self._children.get(index):
-            child.adopt(connection)
+            child.adopt(connection, identity=identity)
 
     def tend(self) -> None:
         """Start what is missing. Raises the reason if a process dies before the worker has ever served."""

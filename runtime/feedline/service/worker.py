@@ -52,12 +52,17 @@ class Worker:
         self._pipelines = sorted(config.process.pipelines)
         process = data.ProcessConfig(worker_id=self.id, supervisor_pid=os.getpid())
         process.MergeFrom(config.process)
+        assert bool(process.tls_dir) == bool(config.ports.credentials.identity()), (
+            "the ports must agree on TLS"
+        )
         self._supervisor = Supervisor(process, config.processes)
         captures = Profiler(self._trace if config.profiler else None, _CAPTURE_LEAD_SECONDS)
         metrics = metrics_page("worker", captures, lambda: worker_metrics(self._describe()))
         self._server = Server(config.ports, captures, metrics)
-        self._acceptor = Acceptor(Address(config.ports.host, config.data_port), self.id)
-        self._announcer = Announcer(config.dispatcher, self._describe)
+        self._acceptor = Acceptor(
+            Address(config.ports.host, config.data_port), self.id, config.ports.credentials
+        )
+        self._announcer = Announcer(config.dispatcher, config.ports.credentials, self._describe)
 
     def stop(self) -> None:
         """Drain, or on a second call stop at once. Safe in a signal handler."""

@@ -19,7 +19,6 @@ class Incoming(NamedTuple, Generic[Header]):
     """A frame whose payload is still on the socket. The receiver must close `fd`."""
 
     header: Header
-    header_size: int
     payload_size: int
     fd: int | None
 
@@ -31,9 +30,14 @@ class Channel:
     non-blocking I/O would queue behind the trainer's Python for every few kilobytes.
     """
 
+    encrypted = False
+
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self.is_local = sock.family == socket.AF_UNIX
+
+    def authenticate(self) -> None:
+        """Comes between the preamble and the first frame. In plaintext there is nothing to do."""
 
     def send(self, header: Message, payload: Sequence[memoryview] = (), fd: int | None = None) -> None:
         head = memoryview(frames.encode_head(header, sum(map(len, payload))))
@@ -66,7 +70,7 @@ class Channel:
             raise
         for fd in fds[1:]:
             os.close(fd)
-        return Incoming(header, header_size, payload_size, fds[0] if fds else None)
+        return Incoming(header, payload_size, fds[0] if fds else None)
 
     def receive_into(self, buffer: memoryview) -> None:
         while buffer:

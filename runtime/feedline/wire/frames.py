@@ -11,7 +11,7 @@ PROTOCOL_VERSION = 1
 
 # A connection opens with this, so that the supervisor can hand it to a process with no further reading.
 PREAMBLE = struct.Struct("<6sH")
-_MAGIC = b"FEEDLN"
+_PLAIN, _TLS = b"FEEDLN", b"FEEDLS"
 
 # Then each frame is the header's length, the payload's length, a protobuf header and the payload.
 PREFIX = struct.Struct("<IQ")
@@ -28,16 +28,22 @@ FROM_READER = Limits(header=1 << 20, payload=0)
 FROM_WORKER = Limits(header=256 << 20, payload=16 << 30)
 
 
-def encode_preamble(process: int) -> bytes:
-    return PREAMBLE.pack(_MAGIC, process)
-
-
-def decode_preamble(data: bytes) -> int:
+class Preamble(NamedTuple):
+    process: int
     """The index of the process that the reader wants."""
+    tls: bool
+    """A handshake comes next."""
+
+
+def encode_preamble(process: int, tls: bool = False) -> bytes:
+    return PREAMBLE.pack(_TLS if tls else _PLAIN, process)
+
+
+def decode_preamble(data: bytes) -> Preamble:
     magic, process = PREAMBLE.unpack(data)
-    if magic != _MAGIC:
+    if magic not in (_PLAIN, _TLS):
         raise ProtocolError("the peer does not speak Feedline's data protocol")
-    return int(process)
+    return Preamble(process, magic == _TLS)
 
 
 def encode_head(header: Message, payload_size: int) -> bytes:

@@ -1,6 +1,7 @@
 """Feedline's gRPC services, as their callers see them."""
 
 import time
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc
@@ -9,10 +10,14 @@ from google.protobuf.message import Message
 from feedline.errors import ProtocolError, RefusedError, UnavailableError
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
+from feedline.wire.credentials import PLAINTEXT, Credentials
+from feedline.wire.refusals import SERVER_WANTS_TLS, HandshakeError, PlainPeerError
 
 HEARTBEAT_SECONDS = 1.0
 DISPATCHER = control.DESCRIPTOR.services_by_name["Dispatcher"]
 CLOCK = control.DESCRIPTOR.services_by_name["Clock"]
+TLS_NOTICE = "/feedline.v1.Tls/Required"
+"""An empty call, by which a TLS client has a plaintext server log what gRPC hides from it."""
 
 _PASSING_FAULTS = {
     grpc.StatusCode.UNAVAILABLE,
@@ -34,12 +39,23 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", 256 << 20),  # a trace
 ]
 _CLOCK_SAMPLES = 3
+_NOTICE_SECONDS = 1.0
+_OPEN_SECONDS = 10.0
 
 Response = TypeVar("Response", bound=Message)
 
 
-def open_channel(address: Address) -> grpc.Channel:
-    return grpc.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS)
+def open_channel(
+    address: Address, credentials: Credentials = PLAINTEXT, timeout: float = _OPEN_SECONDS
+) -> grpc.Channel:
+    """Under TLS, raises `HandshakeError` if either side refuses the other, and `OSError` if none answers."""
+    try:
+        return credentials.grpc_channel(address, _CHANNEL_OPTIONS, timeout)
+    except PlainPeerError:
+        with open_channel(address) as channel, suppress(grpc.RpcError):
+            notify: Any = channel.unary_unary(TLS_NOTICE)
+            notify(b"", timeout=_NOTICE_SECONDS)
+        raise
 
 
 class Client:
@@ -47,12 +63,14 @@ class Client:
 
     role = "server"
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, credentials: Credentials = PLAINTEXT) -> None:
         self.address = address
+        self._credentials = credentials
         self._channel: grpc.Channel | None = None
 
     def call(self, path: str, request: Message, response: type[Response], timeout: float) -> Response:
-        channel = self._channel = self._channel or open_channel(self.address)
+        self._credentials.identity()  # so that a renewal, or a broken one, is reported when it happens
+        channel = self._channel = self._channel or self._open(timeout)
         method: Any = channel.unary_unary(path, type(request).SerializeToString, response.FromString)
         try:
             answer: Response = method(request, timeout=timeout)
@@ -62,6 +80,8 @@ class Client:
             code, details = error.code(), error.details()
             if code in _PASSING_FAULTS:
                 raise UnavailableError(f"no {self.role} answers at {self.address} ({details})") from None
+            if code == grpc.StatusCode.UNAUTHENTICATED and details == SERVER_WANTS_TLS:
+                raise self._refusal(details) from None
             if code in _REFUSALS:
                 raise RefusedError(f"{self.address} refuses: {details}") from None
             raise ProtocolError(
@@ -83,6 +103,17 @@ class Client:
         channel, self._channel = self._channel, None
         if channel:
             channel.close()
+
+    def _open(self, timeout: float) -> grpc.Channel:
+        try:
+            return open_channel(self.address, self._credentials, timeout)
+        except HandshakeError as error:
+            raise self._refusal(error) from None
+        except OSError as error:
+            raise UnavailableError(f"no {self.role} answers at {self.address} ({error})") from None
+
+    def _refusal(self, reason: object) -> HandshakeError:
+        return HandshakeError(f"no connection with the {self.role} at {self.address}: {reason}")
 
 
 class DispatcherClient(Client):

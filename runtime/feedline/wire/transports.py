@@ -2,6 +2,8 @@
 
 import os
 import socket
+import time
+from contextlib import suppress
 
 from feedline.errors import ConfigError
 from feedline.wire.address import Address
@@ -9,6 +11,7 @@ from feedline.wire.address import Address
 HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 
 _CONNECT_SECONDS = 3.0
+_LINGER_SECONDS = 1.0
 # Notices within half a minute that a host has vanished, even with nothing in flight.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
@@ -54,6 +57,17 @@ def connect_local(worker_id: str) -> socket.socket | None:
         return None
     sock.settimeout(None)
     return sock
+
+
+def linger(sock: socket.socket) -> None:
+    """Let the peer read our last words. To close with its bytes unread would reset the connection."""
+    deadline = time.monotonic() + _LINGER_SECONDS
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+        while (left := deadline - time.monotonic()) > 0:
+            sock.settimeout(left)
+            if not sock.recv(1 << 16):
+                return
 
 
 def tune_tcp(sock: socket.socket) -> None:

@@ -1,0 +1,103 @@
+"""The port of a gRPC server, in plaintext or behind TLS."""
+
+import functools
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, Protocol
+from urllib.parse import unquote
+
+import grpc
+
+from feedline.wire import transports
+from feedline.wire.address import Address
+from feedline.wire.identity import Identity
+from feedline.wire.refusals import CLIENT_WANTS_TLS, RefusalLog
+from feedline.wire.rpc import TLS_NOTICE
+from feedline.wire.terminator import Terminator
+
+_BEHAVIOURS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+
+
+class GrpcPort(Protocol):
+    address: Address
+    """With the port that was picked, once there is a server."""
+
+    def make_server(self, pool: Executor, options: list[tuple[str, Any]]) -> grpc.Server: ...
+    def peer_host(self, context: grpc.ServicerContext) -> str: ...
+    def open(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class PlainPort:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._refusals = RefusalLog()
+        if address.port:
+            # gRPC would not say why it cannot bind.
+            transports.listen_tcp(address).close()
+
+    def make_server(self, pool: Any, options: list[tuple[str, Any]]) -> grpc.Server:
+        _, service, method = TLS_NOTICE.split("/")
+        notice: Any = {method: grpc.unary_unary_rpc_method_handler(self._note_tls_client)}
+        # By default gRPC lets a second server share the port, and each would get half of the calls.
+        server = grpc.server(pool, options=[*options, ("grpc.so_reuseport", 0)])
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, notice)])
+        self.address = self.address._replace(port=server.add_insecure_port(str(self.address)))
+        return server
+
+    def peer_host(self, context: grpc.ServicerContext) -> str:
+        return Address.parse(unquote(context.peer()).partition(":")[2]).host
+
+    def open(self) -> None:
+        """gRPC listens for itself."""
+
+    def close(self) -> None:
+        """gRPC listens for itself."""
+
+    def _note_tls_client(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        self._refusals.refused(self.peer_host(context), "control", CLIENT_WANTS_TLS)
+        return b""
+
+
+class TlsPort(grpc.ServerInterceptor):
+    """gRPC's own TLS never says whom it refused, or why. So TLS ends in front of it, in a `Terminator`.
+
+    gRPC listens on a Unix socket that other processes can reach too, and serves only the terminator's calls.
+    """
+
+    def __init__(self, address: Address, identity: Callable[[], Identity]) -> None:
+        self._backend = f"feedline-grpc-{secrets.token_hex(8)}"
+        self._terminator = Terminator(address, identity, self._backend)
+        self.address = address._replace(port=self._terminator.port)
+
+    def make_server(self, pool: Any, options: list[tuple[str, Any]]) -> grpc.Server:
+        server = grpc.server(pool, interceptors=[self], options=options)
+        server.add_insecure_port(f"unix-abstract:{self._backend}")
+        return server
+
+    def peer_host(self, context: grpc.ServicerContext) -> str:
+        host = self._terminator.client_host(context.peer().removeprefix("unix-abstract:"))
+        if host is None:
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "this server requires mutual TLS")
+        return host
+
+    def open(self) -> None:
+        self._terminator.start()
+
+    def close(self) -> None:
+        self._terminator.stop()
+
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        if (handler := continuation(handler_call_details)) is None:
+            return None
+        kind = next(kind for kind in _BEHAVIOURS if getattr(handler, kind))
+        behaviour = getattr(handler, kind)
+
+        @functools.wraps(behaviour)
+        def guarded(request: Any, context: grpc.ServicerContext, *rest: Any) -> Any:
+            self.peer_host(context)
+            return behaviour(request, context, *rest)
+
+        make_handler = getattr(grpc, f"{kind}_rpc_method_handler")
+        return make_handler(guarded, handler.request_deserializer, handler.response_serializer)
