@@ -1,12 +1,16 @@
-"""Delivery from one worker process to one reader, beside raw TCP and memcpy in the same run."""
+"""Delivery from one worker process to one reader, beside raw TCP, raw TLS and memcpy in the same run."""
 
 import argparse
+import itertools
 import statistics
+import tempfile
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import feedline as fl
-from benchmarks import harness, limits
+from benchmarks import harness, limits, raw_tls
 from benchmarks.workloads import IMAGE_BYTES
 
 
@@ -17,6 +21,7 @@ class Case(NamedTuple):
     transport: Literal["auto", "tcp"]
     shuffle: bool = False
     target: float | None = None
+    tls: bool = False
 
 
 CASES = [
@@ -27,15 +32,22 @@ CASES = [
     Case("19 MB, TCP, shuffled", IMAGE_BYTES, 128, "tcp", shuffle=True),
     Case("19 MB, shared memory, shuffled", IMAGE_BYTES, 128, "auto", shuffle=True),
     Case("64 KiB, TCP, shuffled", 1024, 64, "tcp", shuffle=True),
+    Case("19 MB, TLS", IMAGE_BYTES, 128, "tcp", tls=True),
+    Case("19 MB, shared memory, TLS", IMAGE_BYTES, 128, "auto", tls=True),
+    Case("64 KiB, TLS", 1024, 64, "tcp", tls=True),
 ]
 
 
-def measure(case: Case, service: str, seconds: float, rounds: int) -> list[str]:
+def measure(case: Case, service: str, tls_dir: str, seconds: float, rounds: int) -> list[str]:
     limit_name, limit = ("raw TCP", limits.raw_tcp) if case.transport == "tcp" else ("memcpy", limits.memcpy)
+    if case.tls and case.transport == "tcp":
+        limit_name, limit = "raw TLS", partial(raw_tls.stream, tls_dir)
     params = {"row_bytes": case.row_bytes, "rows_per_step": case.rows_per_step, "shuffle": case.shuffle}
     with (
         limit(case.row_bytes, case.rows_per_step) as raw,
-        fl.Loader("ready", service=service, params=params, repeat=True, transport=case.transport) as loader,
+        fl.Loader(
+            "ready", service=service, params=params, repeat=True, transport=case.transport, tls_dir=tls_dir
+        ) as loader,
     ):
         ours = iter(loader)
         rates = harness.interleave(
@@ -60,9 +72,13 @@ def measure(case: Case, service: str, seconds: float, rounds: int) -> list[str]:
 
 
 def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
-    with harness.local_service() as service:
-        for case in cases:
-            yield measure(case, service.address, seconds, rounds)
+    with tempfile.TemporaryDirectory() as certificates:
+        raw_tls.write_certificates(Path(certificates))
+        for tls, group in itertools.groupby(cases, lambda case: case.tls):
+            tls_dir = certificates if tls else ""
+            with fl.LocalService({"ready": "benchmarks.workloads:ready"}, 1, tls_dir=tls_dir) as service:
+                for case in group:
+                    yield measure(case, service.address, tls_dir, seconds, rounds)
 
 
 def main() -> None:
