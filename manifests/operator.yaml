@@ -6,6 +6,23 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: restricted
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: feedline-operator
+  namespace: feedline-system
+  labels:
+    app.kubernetes.io/name: feedline-operator
+    app.kubernetes.io/instance: feedline
+    app.kubernetes.io/version: 0.1.0
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: feedline-operator
+      app.kubernetes.io/instance: feedline
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -103,6 +120,74 @@ rules:
   - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: feedline-view
+  labels:
+    app.kubernetes.io/name: feedline-operator
+    app.kubernetes.io/instance: feedline
+    app.kubernetes.io/version: 0.1.0
+    rbac.authorization.k8s.io/aggregate-to-view: 'true'
+rules:
+- apiGroups:
+  - feedline.dev
+  resources:
+  - dataservices
+  - tpujobs
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - feedline.dev
+  resources:
+  - dataservices/scale
+  - dataservices/status
+  - tpujobs/status
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: feedline-edit
+  labels:
+    app.kubernetes.io/name: feedline-operator
+    app.kubernetes.io/instance: feedline
+    app.kubernetes.io/version: 0.1.0
+    rbac.authorization.k8s.io/aggregate-to-edit: 'true'
+rules:
+- apiGroups:
+  - feedline.dev
+  resources:
+  - dataservices
+  - tpujobs
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+- apiGroups:
+  - feedline.dev
+  resources:
+  - dataservices/scale
+  verbs:
+  - get
+  - update
+  - patch
+- apiGroups:
+  - feedline.dev
+  resources:
+  - dataservices/status
+  - tpujobs/status
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: feedline-operator
@@ -119,6 +204,71 @@ subjects:
   name: feedline-operator
   namespace: feedline-system
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: feedline-operator-election
+  namespace: feedline-system
+  labels:
+    app.kubernetes.io/name: feedline-operator
+    app.kubernetes.io/instance: feedline
+    app.kubernetes.io/version: 0.1.0
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - create
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  resourceNames:
+  - feedline-operator
+  verbs:
+  - get
+  - update
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: feedline-operator-election
+  namespace: feedline-system
+  labels:
+    app.kubernetes.io/name: feedline-operator
+    app.kubernetes.io/instance: feedline
+    app.kubernetes.io/version: 0.1.0
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: feedline-operator-election
+subjects:
+- kind: ServiceAccount
+  name: feedline-operator
+  namespace: feedline-system
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: feedline-operator
+  namespace: feedline-system
+  labels:
+    app.kubernetes.io/name: feedline-operator
+    app.kubernetes.io/instance: feedline
+    app.kubernetes.io/version: 0.1.0
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: feedline-operator
+    app.kubernetes.io/instance: feedline
+  ports:
+  - name: http
+    port: 8080
+    targetPort: http
+    appProtocol: http
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -129,9 +279,12 @@ metadata:
     app.kubernetes.io/instance: feedline
     app.kubernetes.io/version: 0.1.0
 spec:
-  replicas: 1
+  replicas: 2
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 100%
+      maxUnavailable: 0
   selector:
     matchLabels:
       app.kubernetes.io/name: feedline-operator
@@ -139,8 +292,8 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: feedline-operator
         app.kubernetes.io/instance: feedline
+        app.kubernetes.io/name: feedline-operator
         app.kubernetes.io/version: 0.1.0
     spec:
       serviceAccountName: feedline-operator
@@ -149,13 +302,39 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            podAffinityTerm:
+              topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: feedline-operator
+                  app.kubernetes.io/instance: feedline
       containers:
       - name: operator
         image: localhost/feedline-operator:dev
         imagePullPolicy: IfNotPresent
+        resources:
+          limits:
+            memory: 512Mi
+          requests:
+            cpu: 50m
+            memory: 128Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop:
+            - ALL
+        terminationMessagePolicy: FallbackToLogsOnError
         args:
         - --host=0.0.0.0
         - --http-port=8080
+        - --lease=feedline-operator
+        - --log-format=json
+        - --log-level=info
         env:
         - name: FEEDLINE_WORKER_IMAGE
           value: localhost/feedline-worker:dev
@@ -167,6 +346,8 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: metadata.namespace
+        - name: FEEDLINE_POD_DEFAULTS
+          value: '{"all":{},"dispatcher":{},"trainer":{},"worker":{}}'
         ports:
         - name: http
           containerPort: 8080
@@ -185,18 +366,5 @@ spec:
           httpGet:
             path: /readyz
             port: http
-          periodSeconds: 5
+          periodSeconds: 2
           timeoutSeconds: 5
-        resources:
-          limits:
-            memory: 512Mi
-          requests:
-            cpu: 50m
-            memory: 192Mi
-        securityContext:
-          allowPrivilegeEscalation: false
-          readOnlyRootFilesystem: true
-          capabilities:
-            drop:
-            - ALL
-        terminationMessagePolicy: FallbackToLogsOnError

@@ -7,15 +7,10 @@ from typing import Self
 from feedline_operator.api.base import Resource
 from feedline_operator.api.kinds import POD, Kind, Manifest
 from feedline_operator.kube.client import ApiError, Client, key_of
+from feedline_operator.kube.mirror import children_selector
 from feedline_operator.objects.conditions import Finding, Problem
 from feedline_operator.objects.drift import satisfies, stamped
-from feedline_operator.objects.metadata import (
-    MANAGED_BY_LABEL,
-    MANAGER,
-    is_owned_by,
-    name_of,
-    selector_text,
-)
+from feedline_operator.objects.metadata import is_owned_by, name_of
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +34,7 @@ class Children:
     @classmethod
     async def read(cls, client: Client, owner: Resource, kinds: Iterable[Kind]) -> Self:
         children = cls(client, owner)
-        selector = selector_text({owner.OWNER_LABEL: owner.metadata.name, MANAGED_BY_LABEL: MANAGER})
+        selector = children_selector(owner.OWNER_LABEL, owner.metadata.name)
         for kind in kinds:
             labelled = await client.find(kind, owner.metadata.namespace, labels=selector)
             # Pods belong to our Deployments and Jobs, so only their labels lead to us.

@@ -35,7 +35,7 @@ class Reconciler(Protocol[R]):
     def inputs(self, resource: R) -> Set[Input]: ...
 
     async def reconcile(self, resource: R, now: datetime) -> Outcome:
-        """Brings the children in line with the spec, from fresh reads alone."""
+        """Brings the children in line with the spec, from what it reads and not from what changed."""
 
 
 @runtime_checkable

@@ -17,10 +17,7 @@ from tests.cluster.kubectl import ROOT, Kubectl
 
 TEST_RUN = "feedline.dev/test-run"
 TEST_NAMESPACE = re.compile(r"\btest-[0-9a-f]{6}\b")
-# The API server answers 429 while it fills its cache of a new CRD, and kopf logs that retry as an error.
-UNEXPECTED_ERROR = re.compile(
-    r"^\S+ \S+ ERROR (?!.*will retry.*storage is \(re\)initializing).*", re.MULTILINE
-)
+ERROR = re.compile(r'^(?:.*"level": "(?:error|critical)".*|Traceback.*)$', re.MULTILINE)
 
 
 def pytest_configure(config):
@@ -106,7 +103,7 @@ def kube(system, reported_errors, testrun_uid):
     kube("delete", "namespace", kube.namespace, "--wait=false")
     errors = {
         error
-        for error in set(UNEXPECTED_ERROR.findall(log)) - reported_errors
+        for error in set(ERROR.findall(log)) - reported_errors
         if kube.namespace in error or not TEST_NAMESPACE.search(error)
     }
     reported_errors.update(errors)

@@ -30,7 +30,7 @@ HASTENED = "hastened"
 def render(*settings):
     flags = [f"--set=monitoring.{each}" for each in settings]
     objects = yaml.safe_load_all(run("helm", "template", "feedline", "charts/feedline", *flags))
-    return {each["kind"]: each for each in objects}
+    return {each["kind"]: each for each in objects if each["metadata"]["name"] == "feedline-data-services"}
 
 
 def deployments(name):

@@ -1,46 +1,62 @@
 apiVersion: apps/v1
 kind: Deployment
-metadata:
-  name: {{ include "feedline.name" . }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "feedline.labels" . | nindent 4 }}
+metadata: {{- include "feedline.metadata" . | nindent 2 }}
 spec:
-  # The operator elects no leader, so two must not run at once.
-  replicas: 1
+  replicas: {{ .Values.replicas }}
+  # An old replica goes only when a new one has its watches open.
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
   selector:
     matchLabels: {{- include "feedline.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "feedline.labels" . | nindent 8 }}
+      labels: {{- merge (include "feedline.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
       serviceAccountName: {{ include "feedline.name" . }}
-      enableServiceLinks: false
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- include "feedline.podSettings" . | nindent 6 }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints: {{- toYaml . | nindent 8 }}
       {{- end }}
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile:
-          type: RuntimeDefault
+      affinity:
+        {{- with .Values.affinity }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "feedline.selector" . | nindent 20 }}
+        {{- end }}
       containers:
         - name: operator
-          image: {{ required "image must name the operator's image" .Values.image | quote }}
-          imagePullPolicy: {{ .Values.imagePullPolicy | quote }}
-          args: [--host=0.0.0.0, --http-port=8080]
+          {{- include "feedline.containerSettings" . | nindent 10 }}
+          args:
+            - --host=0.0.0.0
+            - --http-port=8080
+            - --lease={{ include "feedline.name" . }}
+            - --log-format={{ .Values.log.format }}
+            - --log-level={{ .Values.log.level }}
+            {{- range .Values.watchNamespaces }}
+            - --watch-namespace={{ . }}
+            {{- end }}
           env:
             - name: FEEDLINE_WORKER_IMAGE
-              value: {{ required "workerImage must name the workers' default image" .Values.workerImage | quote }}
+              value: {{ .Values.workerImage | quote }}
             - name: FEEDLINE_GPU_WORKER_IMAGE
-              value: {{ required "gpuWorkerImage must name the GPU workers' default image" .Values.gpuWorkerImage | quote }}
+              value: {{ .Values.gpuWorkerImage | quote }}
             - name: FEEDLINE_TENSORFLOW_IMAGE
               value: {{ .Values.tensorflowImage | quote }}
             - name: FEEDLINE_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: FEEDLINE_POD_DEFAULTS
+              {{- /* The kubelet would expand $(NAME) here, in the wrong pod. */}}
+              value: {{ .Values.podDefaults | default dict | toJson | replace "$" "$$" | quote }}
           ports:
             - name: http
               containerPort: 8080
@@ -53,12 +69,5 @@ spec:
             timeoutSeconds: 5
           readinessProbe:
             httpGet: {path: /readyz, port: http}
-            periodSeconds: 5
+            periodSeconds: 2
             timeoutSeconds: 5
-          resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          terminationMessagePolicy: FallbackToLogsOnError

@@ -1,1 +1,1 @@
-"""The way to the API server. `client` alone imports `kubernetes`, and `watches` alone imports `kopf`."""
+"""The way to the API server. `connection` alone imports `kubernetes`, and `watches` alone imports `kopf`."""

@@ -25,8 +25,8 @@ class Api:
     async def get(self, kind, key):
         return self.resources.get(key)
 
-    async def find(self, kind):
-        return list(self.resources.values())
+    async def keys(self, kind, namespace):
+        return list(self.resources)
 
     async def replace_status(self, kind, manifest):
         if self.conflicts:
@@ -93,6 +93,22 @@ def test_a_failed_pass_is_retried_without_holding_up_others(error):
             return [await next_pass() for _ in range(3)]
 
     assert asyncio.run(scenario()) == [PHOTOS, SOUNDS, PHOTOS]
+
+
+def test_passes_that_hang_give_up_their_slots(monkeypatch):
+    monkeypatch.setattr("feedline_operator.controller._SLOW_PASS_SECONDS", 0.01)
+
+    class Hanging(Api):
+        async def get(self, kind, key):
+            return self.resources.get(key) or await asyncio.Future()
+
+    async def scenario():
+        async with running(Hanging()) as (controller, next_pass):
+            for key in (*(Key("ml", f"hangs-{number}") for number in range(30)), SOUNDS):
+                controller.notice(DATA_SERVICE, key, {})
+            return await next_pass()
+
+    assert asyncio.run(scenario()) == SOUNDS
 
 
 def test_children_and_inputs_lead_to_their_own_resource():

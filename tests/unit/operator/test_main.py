@@ -54,6 +54,7 @@ def test_without_an_api_server_it_is_live_but_not_ready_and_stops_cleanly(tmp_pa
             text=True,
         ) as operator:
             try:
+                assert f"HTTP on 127.0.0.1:{port}" in operator.stderr.readline()
                 assert "waiting: no answer from the API server" in operator.stderr.readline()
                 assert get(f"http://127.0.0.1:{port}/healthz").status == 200
                 with pytest.raises(HTTPError, match="503"):

@@ -76,3 +76,19 @@ def test_a_retried_key_comes_back_and_a_forgotten_one_does_not():
             return key
 
     assert asyncio.run(scenario()) == "retried"
+
+
+def test_changes_go_before_routine_work_and_promote_it():
+    async def scenario():
+        queue, order = WorkQueue(), []
+        for key in ("resynced", "promoted", "last"):
+            queue.add(key, urgent=False)
+        queue.add("changed")
+        queue.add("promoted")
+        queue.add("changed", urgent=False)
+        while len(queue):
+            async with queue.take() as key:
+                order.append(key)
+        return order
+
+    assert asyncio.run(scenario()) == ["changed", "promoted", "resynced", "last"]

@@ -3,7 +3,11 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata: {{- include "feedline.monitoringMetadata" (list . .Values.monitoring.podMonitor.labels) | nindent 2 }}
 spec:
+  {{- with .Values.watchNamespaces }}
+  namespaceSelector: {matchNames: {{ toJson . }}}
+  {{- else }}
   namespaceSelector: {any: true}
+  {{- end }}
   selector:
     matchExpressions:
       - {key: feedline.dev/data-service, operator: Exists}

@@ -1,0 +1,73 @@
+"""Follows the objects around our resources: their children, and their inputs.
+
+kopf cannot do this well. It downloads and remembers every object of a kind, and does not say when a list is
+complete or that a watch has started over, without which no copy of the objects can be trusted.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from feedline_operator.api.kinds import Kind
+from feedline_operator.kube.client import ApiError, Client, key_of
+from feedline_operator.kube.mirror import Mirror, version_of
+from feedline_operator.kube.watches import Listener
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Informer:
+    client: Client
+    kind: Kind
+    namespace: str | None
+    labels: str
+    round_seconds: int
+    on_change: Listener
+    on_gap: Callable[[], None]
+    """Called when the watch starts or starts over: anything may have changed unseen."""
+    mirror: Mirror | None = None
+    """Without one, nothing is listed or kept, and changes arrive without the objects' contents."""
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        while True:
+            try:
+                version = await self._start()
+                self.on_gap()
+                while True:
+                    version = await self._follow(version)
+            except ApiError as error:
+                log.debug("the watch of %s starts over: %s", self.kind.plural, error)
+            if self.mirror:
+                self.mirror.invalidate()
+            await asyncio.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.0))
+
+    async def _start(self) -> int:
+        if self.mirror is None:
+            return int(await self.client.current_version(self.kind, self.namespace, labels=self.labels))
+        return await self.mirror.fill(self.client.pages(self.kind, self.namespace, labels=self.labels))
+
+    async def _follow(self, version: int) -> int:
+        """One round. Returns the version that the next one starts from."""
+        changes = self.client.watch(
+            self.kind,
+            self.namespace,
+            labels=self.labels,
+            since=str(version),
+            seconds=self.round_seconds,
+            metadata_only=self.mirror is None,
+        )
+        async for change, manifest in changes:
+            version = version_of(manifest)
+            if change == "BOOKMARK":
+                continue
+            key = key_of(manifest)
+            if self.mirror and (earlier := self.mirror.follow(manifest, deleted=change == "DELETED")):
+                self.on_change(self.kind, key, earlier)
+            self.on_change(self.kind, key, manifest["metadata"].get("labels", {}))
+        return version
