@@ -89,6 +89,7 @@ rules:
   - ''
   resources:
   - configmaps
+  - persistentvolumeclaims
   verbs:
   - get
   - list
@@ -100,6 +101,7 @@ rules:
   - apps
   resources:
   - deployments
+  - statefulsets
   verbs:
   - get
   - list
@@ -107,6 +109,23 @@ rules:
   - create
   - patch
   - delete
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - networkpolicies
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - list
 - apiGroups:
   - batch
   resources:

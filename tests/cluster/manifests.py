@@ -6,6 +6,8 @@ WORKER_IMAGE = "localhost/feedline-worker:dev"
 PROGRAMS = Path(__file__).with_name("programs")
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 SIDECAR = {"name": "agent", "image": WORKER_IMAGE, "command": ["sleep", "600"], "securityContext": RESTRICTED}
+# Tests share the node, and the default request is 100m.
+SMALL_WORKER = {"spec": {"containers": [{"name": "worker", "resources": {"requests": {"cpu": "20m"}}}]}}
 
 
 def resource(kind, name, spec):
@@ -18,13 +20,23 @@ def code(source=None):
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "code"}, "data": files}
 
 
-def data_service(name="data", *, replicas=1, gpus=0, template=None, **spec):
+def data_service(name="data", *, replicas=1, gpus=0, template=None, autoscaling=None, **spec):
+    workers = {"replicas": replicas, "gpus": gpus, "processes": 1, "autoscaling": autoscaling}
     defaults = {
         "code": {"configMapName": "code"},
         "pipelines": [{"name": "train", "entrypoint": "pipelines:train"}],
-        "workers": {"replicas": replicas, "gpus": gpus, "processes": 1, "template": template},
+        "workers": workers | {"template": template},
     }
     return resource("DataService", name, defaults | spec)
+
+
+def tensorflow_service(name="data", **spec):
+    return resource("DataService", name, {"engine": "tensorflow"} | spec)
+
+
+def secret(name, files):
+    strings = {file: content.decode() for file, content in files.items()}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": strings}
 
 
 def tpu_job(script="pass", name="job", *, sidecar=False, grace=1, **spec):
@@ -58,6 +70,10 @@ def reader_pod(address, *command, files="code"):
         "terminationGracePeriodSeconds": 0,
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "reader"}, "spec": spec}
+
+
+def dispatcher_of(name="data"):
+    return f"feedline.dev/data-service={name},app.kubernetes.io/component=dispatcher"
 
 
 def workers_of(name="data"):

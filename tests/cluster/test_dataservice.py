@@ -1,23 +1,14 @@
 import json
-import subprocess
 
 import pytest
 
 from tests.cluster.kubectl import PATIENCE, eventually
-from tests.cluster.manifests import PROGRAMS, code, data_service, reader_pod, workers_of
+from tests.cluster.manifests import PROGRAMS, SMALL_WORKER, code, data_service, workers_of
 
 pytestmark = pytest.mark.cluster
 
-CHILDREN = "deployments,services,configmaps"
+CHILDREN = "deployments,services,configmaps,networkpolicies"
 OWNED = "feedline.dev/data-service=data"
-VERSIONED = "import feedline as fl\ndef train(): return fl.source([{!r}]).batch(1)"
-
-
-def start_reader_pod(kube):
-    """An idle pod that is not the operator's, with the address of `data` and the test's pipelines."""
-    address = kube.get("dataservice/data")["status"]["address"]
-    kube.apply(reader_pod(address, "sleep", "infinity"))
-    kube("wait", "pod/reader", "--for=condition=Ready", f"--timeout={PATIENCE}s")
 
 
 def first_record(kube, pipeline="train"):
@@ -43,62 +34,60 @@ def test_a_service_becomes_ready_and_scales(kube):
     assert status["readyWorkers"] == 1
     assert kube.names("services") == {"service/data", "service/data-profiler", "service/data-workers"}
     assert len(registered_workers(kube, status["profilerAddress"])) == 1
-    assert kube("get", "dataservices", "--no-headers").split()[:5] == ["data", "True", "Serving", "1", "1"]
+    eventually(lambda: "idle" in kube("get", "dataservices"), "the dispatcher's figures")
+    heading, row = (line.split()[:-1] for line in kube("get", "dataservices").splitlines())
+    assert heading == ["NAME", "READY", "REASON", "WORKERS", "WANTED", "READERS", "BOTTLENECK"]
+    assert row == ["data", "True", "Serving", "1", "1", "0", "idle"]
     eventually(lambda: ("Normal", "Serving") in kube.events("DataService"), "an event")
-    for deployment in ("data-dispatcher", "data-workers"):
-        assert kube("exec", f"deployment/{deployment}", "--", "id", "-u").strip() == "65532"
+    declared = {
+        (each["metadata"]["name"], port["targetPort"], port["appProtocol"])
+        for each in kube.list("services")
+        for port in each["spec"]["ports"]
+    }
+    for deployment, service in (("data-dispatcher", "data"), ("data-workers", "data-workers")):
+        script = (PROGRAMS / "confinement.py").read_text()
+        seen = json.loads(kube("exec", f"deployment/{deployment}", "--", "python", "-c", script))
+        assert set(seen.pop("ports")) == {port for name, port, _ in declared if name == service}
+        assert seen == {"user": 65532, "read_only_root": True, "token": False}
 
     for replicas in (2, 0):
         kube("scale", "dataservice/data", f"--replicas={replicas}")
-        kube.wait_ready("data")
-        assert kube.get("dataservice/data")["status"]["readyWorkers"] == replicas
+        # Straight after the change: the Ready of the earlier generation must not count.
+        kube("wait", "dataservice/data", "--for=condition=Ready", f"--timeout={PATIENCE}s")
+        service = kube.get("dataservice/data")
+        assert service["status"]["readyWorkers"] == replicas
+        assert service["status"]["observedGeneration"] == service["metadata"]["generation"]
         eventually(lambda n=replicas: len(registered_workers(kube)) == n, f"{replicas} registered workers")
         scale = json.loads(kube("get", "dataservice/data", "--subresource=scale", "--output=json"))
         assert scale["status"] == {"replicas": replicas, "selector": workers_of()}
+    assert {("Normal", "ScaledUp"), ("Normal", "ScaledDown")} <= set(kube.events("DataService"))
 
 
-def test_a_reader_gets_the_in_process_bytes_while_every_worker_pod_is_replaced(kube):
-    kube.apply(code(), data_service(replicas=2))
-    kube.wait_ready("data")
-    start_reader_pod(kube)
-
-    command = kube.command(
-        "exec", "--stdin", "reader", "--", "python", "-c", (PROGRAMS / "compare.py").read_text()
+def test_an_autoscaler_owns_the_replicas_and_neither_the_operator_nor_a_sync_takes_them_back(kube):
+    synced = data_service()
+    synced["spec"]["workers"] = {"processes": 1, "template": SMALL_WORKER}
+    sync = ("apply", "--server-side", "--field-manager=gitops", "--filename=-")
+    kube.apply(code())
+    kube(*sync, stdin=json.dumps(synced))
+    # The cluster has no metrics, but an autoscaler enforces its minimum without them.
+    target = {"apiVersion": "feedline.dev/v1alpha1", "kind": "DataService", "name": "data"}
+    spec = {"scaleTargetRef": target, "minReplicas": 2, "maxReplicas": 3}
+    kube.apply(
+        {
+            "apiVersion": "autoscaling/v2",
+            "kind": "HorizontalPodAutoscaler",
+            "metadata": {"name": "data"},
+            "spec": spec,
+        }
     )
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as reader:
-        try:
-            assert reader.stdout.readline() == "epoch 1 is identical\n"
-            drained, killed = kube.names("pods", workers_of())
-            kube("delete", drained)
-            kube("delete", killed, "--now")
-            assert reader.poll() is None
-            rest, _ = reader.communicate(timeout=PATIENCE)
-        finally:
-            reader.kill()
+    kube.wait_for("dataservice/data", "Ready", "Serving", saying="2 ready")
 
-    assert reader.returncode == 0
-    assert "epoch 2 is identical" in rest
+    kube(*sync, stdin=json.dumps(synced))
 
-
-def test_a_code_edit_rolls_out_and_a_broken_one_takes_nothing_down(kube):
-    kube.apply(code(VERSIONED.format("first")), data_service())
-    kube.wait_ready("data")
-    dispatcher = kube.names("pods", f"{OWNED},app.kubernetes.io/component=dispatcher")
-    first_copy = kube.names("configmaps", OWNED)
-
-    kube.apply(code("import no_such_library"))
-    kube.wait_for("dataservice/data", "Ready", "Crashing", saying="No module named 'no_such_library'")
-    eventually(lambda: ("Warning", "Crashing") in kube.events("DataService"), "a warning")
-    assert first_record(kube) == "first"
-    assert first_copy < kube.names("configmaps", OWNED)
-
-    kube.apply(code(VERSIONED.format("second")))
-    kube.wait_ready("data")
-    eventually(lambda: len(kube.names("pods", workers_of())) == 1, "the old workers to end")
-    assert first_record(kube) == "second"
-    (copy,) = kube.list("configmaps", OWNED)
-    assert copy["immutable"]
-    assert dispatcher < kube.names("pods")
+    service = json.loads(kube("get", "dataservice/data", "--show-managed-fields", "--output=json"))
+    assert (service["spec"]["workers"]["replicas"], service["metadata"]["generation"]) == (2, 2)
+    ours = [each for each in service["metadata"]["managedFields"] if each["manager"] == "feedline-operator"]
+    assert [list(each["fieldsV1"]) for each in ours] == [["f:status"]]
 
 
 def test_templates_and_args_reach_the_pods_as_written(kube):
@@ -138,13 +127,27 @@ def test_each_obstacle_shows_in_the_ready_condition(kube):
     expect("ImagePullFailed", "localhost/absent:1", image="localhost/absent:1", imagePullPolicy="Never")
     # Only the namespace's policy stands in its way: the Deployment is valid.
     expect("PodsRefused", "violates PodSecurity", securityContext={"runAsUser": 0, "privileged": True})
+    # The Deployment itself still has the message about the template before.
+    kube("create", "quota", "small", "--hard=requests.memory=1Gi")
+    expect("PodsRefused", "exceeded quota: small", resources={"requests": {"memory": "2Gi"}})
+
+    kube.apply(data_service(tls={"secretName": "absent"}))
+    kube.wait_for("dataservice/data", "Ready", "VolumeNotMounted", saying='secret "absent" not found')
+    reasons = {"CodeNotFound", "Crashing", "Rejected", "Unschedulable", "ImagePullFailed", "PodsRefused"}
+    assert {("Warning", reason) for reason in reasons} <= set(kube.events("DataService"))
 
 
-def test_children_come_back_and_go_with_their_owner(kube):
-    kube.apply(code(), data_service(replicas=0))
+def test_children_come_back_and_go_with_their_owner(kube, system):
+    readers = [{"namespaceSelector": {"matchLabels": {"team": "vision"}}, "podSelector": {"matchLabels": {}}}]
+    service = data_service(replicas=0, networkPolicy={"readers": readers})
+    kube.apply(code(), service)
     kube.wait_ready("data")
     children = kube.names(CHILDREN, OWNED)
-    assert len(children) == 6
+    assert len(children) == 7
+    policy = kube.get("networkpolicy/data")["spec"]
+    operator = policy["ingress"][1]["from"][0]
+    assert operator["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": system.namespace}
+    assert system.names("pods", ",".join(map("=".join, operator["podSelector"]["matchLabels"].items())))
 
     kube("delete", *children)
     eventually(lambda: kube.names(CHILDREN, OWNED) == children, "deleted children to come back")
@@ -153,6 +156,7 @@ def test_children_come_back_and_go_with_their_owner(kube):
     kube("label", "service/data-profiler", "feedline.dev/data-service-", "app.kubernetes.io/managed-by-")
     kube("scale", "deployment/data-dispatcher", "--replicas=0")
     kube.patch("service/data-workers", {"spec": {"selector": {"added": "by-hand"}}})
+    kube.patch("networkpolicy/data", {"spec": {"ingress": [{}]}})
     kube("rollout", "pause", "deployment/data-workers")
     eventually(
         lambda: (
@@ -160,10 +164,22 @@ def test_children_come_back_and_go_with_their_owner(kube):
             and kube.get("deployment/data-dispatcher")["spec"]["replicas"] == 1
             and "added" not in kube.get("service/data-workers")["spec"]["selector"]
             and not kube.get("deployment/data-workers")["spec"].get("paused")
+            and kube.get("networkpolicy/data")["spec"] == policy
             and kube.names(CHILDREN, OWNED) == children
         ),
         "edits to be undone",
     )
+
+    # At once, while the old children are still being collected.
+    kube("delete", "dataservice/data", "--wait=false")
+    kube.apply(service)
+    kube.wait_ready("data")
+    owners = [child["metadata"]["ownerReferences"][0]["uid"] for child in kube.list(CHILDREN, OWNED)]
+    assert owners == [kube.get("dataservice/data")["metadata"]["uid"]] * 7
+    assert ("Warning", "NameTaken") not in kube.events("DataService")
+
+    kube.patch("dataservice/data", {"spec": {"networkPolicy": None}})
+    eventually(lambda: not kube.get("networkpolicy/data"), "the policy to go")
 
     kube("delete", "dataservice/data")
     eventually(lambda: not kube.names(f"{CHILDREN},pods", OWNED), "the children to be collected")

@@ -12,12 +12,12 @@ import pytest
 import yaml
 
 import feedline as fl
-from feedline_operator.dataservice.deployments import build_dispatcher, build_workers
 from tests.cluster.kubectl import ROOT, eventually, run
 from tests.cluster.manifests import PROGRAMS
 from tests.cluster.prometheus import discovered, running_prometheus, scrape_config
 from tests.support.servers import Servers
-from tests.unit.operator.resources import CONFIG, data_service
+from tests.unit.operator.resources import data_service
+from tests.unit.operator.workloads import dispatcher_of, workers_of
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("monitoring")]
 
@@ -34,7 +34,7 @@ def render(*settings):
 
 
 def deployments(name):
-    return build_dispatcher(data_service(name), CONFIG), build_workers(data_service(name), CONFIG, None)
+    return dispatcher_of(data_service(name)), workers_of(data_service(name))
 
 
 def hastened(rule):

@@ -3,11 +3,20 @@
 import pytest
 
 from tests.cluster.kubectl import ROOT, CommandError, Kubectl
-from tests.cluster.manifests import data_service, tpu_job
+from tests.cluster.manifests import data_service, tensorflow_service, tpu_job
 
 pytestmark = pytest.mark.cluster
 
 TRAIN = {"name": "train", "entrypoint": "pipelines:train"}
+NATIVE_ONLY = {
+    "pipelines": {"pipelines": [TRAIN]},
+    "code": {"code": {"configMapName": "code"}},
+    "tls": {"tls": {"secretName": "tls"}},
+    "workers.autoscaling": {"workers": {"autoscaling": {"maxReplicas": 2}}},
+    "workers.processes": {"workers": {"processes": 2}},
+    "workers.gpus": {"workers": {"gpus": 1}},
+    "profiler.enabled": {"profiler": {"enabled": False}},
+}
 REFUSALS = {
     "long name": (data_service("d" * 41), "at most 40 characters"),
     "long job name": (tpu_job(name="j" * 41), "at most 40 characters"),
@@ -24,6 +33,15 @@ REFUSALS = {
     "negative gpus": (data_service(gpus=-1), "workers.gpus"),
     "negative replicas": (data_service(replicas=-1), "greater than or equal to 0"),
     "misspelt field": (data_service(imgae="x"), 'unknown field "spec.imgae"'),
+    "empty range": (data_service(autoscaling={"minReplicas": 3, "maxReplicas": 2}), "must not exceed"),
+    "no maximum": (data_service(autoscaling={}), "maxReplicas: Required"),
+    "native without pipelines": (data_service(pipelines=None), "native engine needs pipelines"),
+    "native storage": (data_service(dispatcher={"storage": {}}), "takes no dispatcher.storage"),
+    "storage size": (tensorflow_service(dispatcher={"storage": {"size": "big"}}), "storage.size"),
+    **{
+        f"tensorflow {field}": (tensorflow_service(**spec), f"tensorflow engine takes no {field}")
+        for field, spec in NATIVE_ONLY.items()
+    },
     "accelerator": (tpu_job(accelerator="v9"), 'supported values: "v5e"'),
     "topology": (tpu_job(topology="3x3"), "topology of v5e must be one of 1x1, 2x2, 2x4"),
     "no containers": (tpu_job(template={"spec": {"containers": []}}), "at least 1 items"),
@@ -53,6 +71,17 @@ def test_the_longest_names_are_accepted(api):
 @pytest.mark.parametrize("sample", sorted(ROOT.glob("manifests/samples/*")), ids=lambda path: path.name)
 def test_a_sample_is_accepted(api, sample):
     assert "feedline.dev/" in api("apply", "--dry-run=server", f"--filename={sample}")
+
+
+def test_the_engine_cannot_change(kube):
+    kube.apply(data_service(replicas=0))
+    with pytest.raises(CommandError, match="engine cannot change"):
+        kube.apply(tensorflow_service())
+
+
+def test_kubectl_explains_a_field(api):
+    explained = " ".join(api("explain", "dataservice.spec.workers.autoscaling").split())
+    assert "minReplicas <integer> The fewest workers." in explained
 
 
 def test_a_job_cannot_change(kube):

@@ -1,6 +1,6 @@
 """DataService: a dispatcher and a pool of workers."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -16,9 +16,11 @@ from feedline_operator.api.base import (
     keyed_by,
 )
 from feedline_operator.api.kinds import DATA_SERVICE, GROUP, Key, Manifest
+from feedline_operator.api.network import Peer
 from feedline_operator.api.template import PodTemplate
 
 DISPATCHER_PORT = 5050
+MAX_WORKERS = 10_000
 
 _OBJECT_NAME = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
 _DOTTED_NAME = "[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*"
@@ -32,6 +34,28 @@ _SUFFIX_RULE = Rule(
     "!self.metadata.name.matches('-(dispatcher|workers|profiler|hosts)$')",
     "the name must not end in -dispatcher, -workers, -profiler or -hosts, which name the operator's objects",
 )
+_NATIVE_ONLY = {
+    "pipelines": ("has(self.pipelines)", "its trainers send their own, with distribute()"),
+    "code": ("has(self.code)", "its workers run graphs, and no Python"),
+    "tls": ("has(self.tls)", "its servers speak plain gRPC only"),
+    "workers.autoscaling": ("has(self.workers.autoscaling)", "its trainers do not report their waiting"),
+    "workers.processes": ("has(self.workers.processes)", "a worker is one process, with threads"),
+    "workers.gpus": ("self.workers.gpus > 0", "tf.data runs on the CPU"),
+    "profiler.enabled: false": ("!self.profiler.enabled", "its servers always accept captures"),
+}
+_ENGINE_RULES = (
+    Rule("self.engine == oldSelf.engine", "engine cannot change; create another DataService"),
+    Rule("self.engine != 'native' || has(self.pipelines)", "the native engine needs pipelines"),
+    Rule(
+        "self.engine != 'native' || !has(self.dispatcher.storage)",
+        "the native engine takes no dispatcher.storage: heartbeats rebuild its dispatcher's state",
+    ),
+    *(
+        Rule(f"self.engine == 'native' || !({is_set})", f"the tensorflow engine takes no {field}: {why}")
+        for field, (is_set, why) in _NATIVE_ONLY.items()
+    ),
+)
+_RANGE_RULE = Rule("self.minReplicas <= self.maxReplicas", "minReplicas must not exceed maxReplicas")
 
 
 def service_address(service: Key) -> str:
@@ -54,9 +78,24 @@ class Code(Model):
     replaces the workers."""
 
 
+class Autoscaling(Model):
+    model_config = ConfigDict(json_schema_extra=enforce(_RANGE_RULE))
+
+    min_replicas: int = Field(default=1, ge=0, le=MAX_WORKERS)
+    """The fewest workers. With 0, the pool sleeps while there is no reader, and the next one wakes it."""
+    max_replicas: int = Field(ge=1, le=MAX_WORKERS)
+    """The most workers. It must not be below `minReplicas`."""
+    scale_down_delay_seconds: int = Field(default=300, ge=0, le=86_400)
+    """How long the pool must have been too large before it shrinks. Make it longer than the trainers'
+    pauses, such as those for compiling and for checkpoints."""
+
+
 class Workers(Model):
-    replicas: int = Field(default=1, ge=0, le=10_000)
-    """The number of worker pods. `kubectl scale` sets it."""
+    replicas: int = Field(default=1, ge=0, le=MAX_WORKERS)
+    """The number of worker pods. `kubectl scale` and a HorizontalPodAutoscaler set it, and the operator never
+    does. It is ignored with `autoscaling`."""
+    autoscaling: Autoscaling | None = None
+    """Has the operator size the pool, by how long trainers wait and how busy the workers are."""
     gpus: int = Field(default=0, ge=0, le=64)
     """NVIDIA GPUs for each pod. Above 0, the pods tolerate the taint `nvidia.com/gpu`."""
     processes: int | None = Field(default=None, ge=1, le=1024)
@@ -66,7 +105,17 @@ class Workers(Model):
     """A pod template, merged over the operator's. The container is named `worker`."""
 
 
+class Storage(Model):
+    size: str = Field(default="1Gi", max_length=32, pattern="^[1-9][0-9]*([kMGT]|[KMGT]i)?$")
+    """The volume's size. It can grow later if its storage class allows that."""
+    storage_class_name: str | None = Field(default=None, max_length=253)
+    """By default, the cluster's default class."""
+
+
 class Dispatcher(Model):
+    storage: Storage | None = None
+    """For the `tensorflow` engine: a volume for the dispatcher's journal, with which datasets and running
+    jobs survive its restart. The claim, `NAME-journal`, is deleted with this field or the resource."""
     template: PodTemplate | None = None
     """A pod template, merged over the operator's. The container is named `dispatcher`."""
 
@@ -83,14 +132,28 @@ class Tls(Model):
     mount it, and pick up a renewed certificate without a restart."""
 
 
+class NetworkPolicy(Model):
+    readers: list[Peer] | None = Field(default=None, max_length=64)
+    """Who may reach the control, data and profiler ports. By default, every pod in this namespace."""
+    monitors: list[Peer] = Field(default_factory=list, max_length=64)
+    """Who may reach the HTTP port besides the operator, such as Prometheus."""
+
+
 class DataServiceSpec(Model):
+    model_config = ConfigDict(json_schema_extra=enforce(*_ENGINE_RULES))
+
+    engine: Literal["native", "tensorflow"] = "native"
+    """Whose servers to run: Feedline's, or those of TensorFlow's own data service."""
     image: str | None = Field(default=None, min_length=1)
-    """The image of the dispatcher and the workers, with `feedline` on its PATH. By default, the worker
-    image that the operator was installed with, and its GPU image for workers that have GPUs."""
+    """The image of the dispatcher and the workers, with `feedline` on its PATH. By default, the
+    operator's worker image, its GPU image for workers that have GPUs, or its TensorFlow image for that
+    engine."""
     code: Code | None = None
     """Python files that are not in the image."""
-    pipelines: list[Pipeline] = Field(min_length=1, max_length=64, json_schema_extra=keyed_by("name"))
-    """The pipelines on offer."""
+    pipelines: list[Pipeline] = Field(
+        default_factory=list, min_length=1, max_length=64, json_schema_extra=keyed_by("name")
+    )
+    """The pipelines on offer. The native engine needs at least one."""
     workers: Workers = Workers()
     """The pods that run the pipelines."""
     dispatcher: Dispatcher = Dispatcher()
@@ -99,6 +162,24 @@ class DataServiceSpec(Model):
     """Traces for XProf and Perfetto."""
     tls: Tls | None = None
     """Mutual TLS on the control, data and profiler ports."""
+    network_policy: NetworkPolicy | None = None
+    """If present, even as `{}`, a NetworkPolicy closes the pods to everybody whom it does not name."""
+
+
+class ServerDefaults(Model):
+    image: str
+    """The image, which is `spec.image` if that is set."""
+    template: dict[str, Any] | None = None
+    """The installation's default pod settings."""
+
+
+class Defaults(Model):
+    spec_digest: str
+    """Names the spec for which they were taken."""
+    dispatcher: ServerDefaults
+    """For the dispatcher."""
+    worker: ServerDefaults
+    """For the workers."""
 
 
 class DataServiceStatus(Status):
@@ -110,10 +191,24 @@ class DataServiceStatus(Status):
     """The number of worker pods."""
     ready_workers: int | None = None
     """The number of worker pods that serve readers."""
+    wanted_workers: int | None = None
+    """`workers.replicas`, or the size that autoscaling has chosen."""
+    readers: int | None = None
+    """The number of open loaders. Absent while the operator cannot ask the dispatcher."""
+    bottleneck: str | None = None
+    """What sets the trainers' pace: `trainer` if they do not wait, or else a stage's name, `storage`,
+    `network`, `uneven`, `workers`, `connecting` or `no workers`. `idle` without readers. It ignores
+    flickers, and so may be up to a minute old."""
+    defaults: Defaults | None = None
+    """What the pods take from the operator's installation. It stays as it is, so that an upgrade restarts
+    nothing, until the spec changes in more than `workers.replicas`, `workers.autoscaling` and
+    `networkPolicy`."""
     selector: str | None = None
     """The label selector of the worker pods, for the scale subresource."""
     conditions: Conditions = Field(default_factory=list)
-    """`Ready` is true when the dispatcher serves and all the wanted workers serve the current spec."""
+    """`Ready` is true when the dispatcher serves and all the wanted workers serve the current spec. With
+    autoscaling, `ScalingLimited` is true when the pool cannot follow the trainers, or would gain nothing by
+    it."""
 
 
 class DataService(Resource):
@@ -127,8 +222,11 @@ class DataService(Resource):
         Column("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
         Column("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
         Column("Workers", "integer", ".status.readyWorkers"),
-        Column("Wanted", "integer", ".spec.workers.replicas"),
-        Column("Address", "string", ".status.address"),
+        Column("Wanted", "integer", ".status.wantedWorkers"),
+        Column("Readers", "integer", ".status.readers"),
+        Column("Bottleneck", "string", ".status.bottleneck"),
+        Column("Engine", "string", ".spec.engine", priority=1),
+        Column("Address", "string", ".status.address", priority=1),
         Column("Age", "date", ".metadata.creationTimestamp"),
     )
     SCALE: ClassVar[Manifest | None] = {

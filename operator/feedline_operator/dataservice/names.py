@@ -6,8 +6,16 @@ DISPATCHER = "dispatcher"
 WORKER = "worker"
 
 HTTP_PORT = 5080
-DISPATCHER_PORTS = {"grpc": DISPATCHER_PORT, "http": HTTP_PORT}
-WORKER_PORTS = {"grpc": 5051, "data": 5052, "http": HTTP_PORT}
+_PORTS = {
+    ("native", DISPATCHER): {"grpc": DISPATCHER_PORT, "http": HTTP_PORT},
+    ("native", WORKER): {"grpc": 5051, "data": 5052, "http": HTTP_PORT},
+    ("tensorflow", DISPATCHER): {"grpc": DISPATCHER_PORT, "profiler": 5053, "http": HTTP_PORT},
+    ("tensorflow", WORKER): {"grpc": 5051, "http": HTTP_PORT},
+}
+
+
+def ports(service: DataService, component: str) -> dict[str, int]:
+    return _PORTS[service.spec.engine, component]
 
 
 def dispatcher_name(service: DataService) -> str:
@@ -20,3 +28,7 @@ def workers_name(service: DataService) -> str:
 
 def profiler_name(service: DataService) -> str:
     return f"{service.metadata.name}-profiler"
+
+
+def journal_name(service: DataService) -> str:
+    return f"{service.metadata.name}-journal"

@@ -3,33 +3,43 @@
 from feedline_operator.api.dataservice import DISPATCHER_PORT, DataService
 from feedline_operator.api.kinds import SERVICE, Manifest
 from feedline_operator.dataservice import names
+from feedline_operator.dataservice.names import DISPATCHER, WORKER
 from feedline_operator.objects.metadata import child, selector
 
-_APP_PROTOCOLS = {"grpc": "grpc", "data": "tcp", "http": "http"}
+_APP_PROTOCOLS = {"grpc": "grpc", "profiler": "grpc", "data": "tcp", "http": "http"}
 
 
 def build_services(service: DataService) -> list[Manifest]:
-    profiler = _service(service, names.profiler_name(service), names.DISPATCHER, {"grpc": DISPATCHER_PORT})
-    return [
-        _service(service, service.metadata.name, names.DISPATCHER, names.DISPATCHER_PORTS),
-        *([profiler] if service.spec.profiler.enabled else []),
-        # Headless, as readers choose their workers themselves.
-        _service(service, names.workers_name(service), names.WORKER, names.WORKER_PORTS, clusterIP="None"),
-    ]
-
-
-def _service(service: DataService, name: str, component: str, ports: dict[str, int], **spec: str) -> Manifest:
-    return child(
+    dispatcher = _service(service, service.metadata.name, DISPATCHER, _every_port(service, DISPATCHER))
+    workers = _service(
         service,
-        SERVICE,
-        name,
-        component,
-        spec={
-            **spec,
-            "selector": selector(service, component),
-            "ports": [
-                {"name": port, "port": number, "targetPort": number, "appProtocol": _APP_PROTOCOLS[port]}
-                for port, number in ports.items()
-            ],
-        },
+        names.workers_name(service),
+        WORKER,
+        _every_port(service, WORKER),
+        # Readers choose their workers themselves.
+        clusterIP="None",
+        # They dial one as soon as it registers, and while it drains. A mesh or DNS must know it then.
+        publishNotReadyAddresses=True,
     )
+    if not service.spec.profiler.enabled:
+        return [dispatcher, workers]
+    target = names.ports(service, DISPATCHER).get("profiler", DISPATCHER_PORT)
+    port = _port(service, "grpc", DISPATCHER_PORT, target)
+    return [dispatcher, _service(service, names.profiler_name(service), DISPATCHER, [port]), workers]
+
+
+def _service(
+    service: DataService, name: str, component: str, ports: list[Manifest], **spec: object
+) -> Manifest:
+    spec |= {"selector": selector(service, component), "ports": ports}
+    return child(service, SERVICE, name, component, spec=spec)
+
+
+def _every_port(service: DataService, component: str) -> list[Manifest]:
+    return [_port(service, name, number, number) for name, number in names.ports(service, component).items()]
+
+
+def _port(service: DataService, name: str, number: int, target: int) -> Manifest:
+    # A mesh that took an encrypted port for gRPC would try to parse it.
+    protocol = "tls" if service.spec.tls and name == "grpc" else _APP_PROTOCOLS[name]
+    return {"name": name, "port": number, "targetPort": target, "appProtocol": protocol}

@@ -23,7 +23,7 @@ class Problem(Finding):
 
 
 def build_condition(resource: Resource, type_: str, holds: bool, why: Finding, now: datetime) -> Condition:
-    previous = _previous(resource, type_)
+    previous = condition_of(resource, type_)
     unchanged = previous is not None and (previous.status == "True") == holds
     return Condition(
         type=type_,
@@ -37,7 +37,7 @@ def build_condition(resource: Resource, type_: str, holds: bool, why: Finding, n
 
 def news(resource: Resource, type_: str, why: Finding) -> tuple[Finding, ...]:
     """`why`, unless the condition gives that reason already."""
-    previous = _previous(resource, type_)
+    previous = condition_of(resource, type_)
     return () if previous and previous.reason == why.reason else (why,)
 
 
@@ -47,5 +47,5 @@ def true_condition(manifest: Manifest, *types: str) -> Manifest | None:
     return next((each for each in conditions if each["type"] in types and each["status"] == "True"), None)
 
 
-def _previous(resource: Resource, type_: str) -> Condition | None:
+def condition_of(resource: Resource, type_: str) -> Condition | None:
     return next((each for each in resource.status.conditions if each.type == type_), None)

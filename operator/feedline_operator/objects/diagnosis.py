@@ -28,6 +28,27 @@ def diagnose(pods: Iterable[Manifest]) -> Problem | None:
     return None
 
 
+def is_being_created(pod: Manifest) -> bool:
+    """Whether the kubelet is still preparing the pod. If it cannot, only the pod's events say why."""
+    reasons = {each.get("state", {}).get("waiting", {}).get("reason") for each in container_statuses(pod)}
+    return not is_terminating(pod) and bool(reasons) and reasons <= {"ContainerCreating", "PodInitializing"}
+
+
+def diagnose_creation(pod: Manifest, events: Iterable[Manifest]) -> Problem | None:
+    latest = latest_event(events)
+    if latest is None or latest["reason"] not in ("FailedMount", "FailedAttachVolume"):
+        return None
+    # A busy kubelet says this of a ConfigMap or Secret that it finds a second later.
+    if "failed to sync" in latest["message"]:
+        return None
+    return Problem("VolumeNotMounted", f"Pod {name_of(pod)}: {latest['message']}")
+
+
+def latest_event(events: Iterable[Manifest]) -> Manifest | None:
+    # Times are in whole seconds. A name ends in its event's first time, in nanoseconds.
+    return max(events, key=lambda event: (event.get("lastTimestamp") or "", name_of(event)), default=None)
+
+
 def phase_of(pod: Manifest) -> str:
     return str(pod.get("status", {}).get("phase", "Pending"))
 

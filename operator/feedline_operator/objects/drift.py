@@ -8,6 +8,8 @@ INTENT_ANNOTATION = f"{GROUP}/intent"
 
 # The API server respells what is in these fields: 8 becomes "8", and 0.5 becomes "500m".
 _QUANTITY_FIELDS = {"limits", "requests", "overhead", "sizeLimit", "divisor"}
+# One more key in these selects other pods.
+_EXACT_FIELDS = {"selector", "podSelector", "ingress"}
 
 
 def stamped(manifest: Manifest) -> Manifest:
@@ -34,8 +36,8 @@ def satisfies(live: object, wanted: object) -> bool:
 
 
 def _field_satisfies(field: str, live: object, wanted: object) -> bool:
-    if field == "selector":
-        return live == wanted  # one more key selects other pods
+    if field in _EXACT_FIELDS:
+        return live == wanted
     if field in _QUANTITY_FIELDS:
         return satisfies(_amounts(live), _amounts(wanted))
     return satisfies(live, wanted)

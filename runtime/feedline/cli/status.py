@@ -41,7 +41,9 @@ def status(
         elif as_json:
             print(json.dumps(document, indent=2))
         else:
-            Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH).print(_render(document, client.address))
+            Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH).print(
+                _render(document, client.address)
+            )
 
 
 def _fetch(client: DispatcherClient) -> dict[str, Any]:

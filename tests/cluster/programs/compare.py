@@ -2,6 +2,7 @@
 
 import select
 import sys
+import time
 
 import pipelines
 
@@ -18,11 +19,14 @@ def more_epochs():
     yield  # one more, begun after whatever the test did before it closed stdin
 
 
-with fl.Loader("train", seed=7, timeout=90) as remote, fl.Loader(pipelines.train(), seed=7) as local:
+WHOLE = {"seed": 7, "rank": 0, "world_size": 1}
+
+with fl.Loader("train", timeout=90, **WHOLE) as remote, fl.Loader(pipelines.train(), **WHOLE) as local:
     for _ in more_epochs():
         ids = []
         for theirs, ours in zip(remote, local, strict=True):
             assert as_bytes(theirs) == as_bytes(ours), f"epoch {remote.epoch} differs"
             ids += theirs["id"].tolist()
+            time.sleep(0.02)  # leaves the node's cores to the pods that start meanwhile
         assert sorted(ids) == list(range(2048))
         print(f"epoch {remote.epoch} is identical", flush=True)

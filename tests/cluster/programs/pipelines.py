@@ -24,5 +24,14 @@ def slow():
     return fl.source(range(2048)).map(fetch).random_map(add_noise).batch(8)
 
 
+def dawdle(record):
+    time.sleep(0.25)
+    return record
+
+
+def four_steps_a_second():
+    return fl.source(range(2048)).map(dawdle).batch(1)
+
+
 def echo(text):
     return fl.source([text]).batch(1)

@@ -1,50 +1,50 @@
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
-from feedline_operator.dataservice.deployments import build_dispatcher, build_workers
-from feedline_operator.dataservice.status import Observed, decide
+from feedline_operator.dataservice.autoscaling import AT_MAXIMUM
+from feedline_operator.dataservice.defaults import choose_defaults
+from feedline_operator.dataservice.rollout import current_pods, refusal_of, serving_host
+from feedline_operator.dataservice.status import Observed, Workload, decide
+from feedline_operator.dataservice.tracking import Reading
 from feedline_operator.objects.conditions import Problem
-from tests.unit.operator.resources import CONFIG, NOW, data_service, exited, pod, with_status
+from tests.unit.operator.resources import CONFIG, NOW, data_service, pod, with_status
+from tests.unit.operator.workloads import dispatcher_of, workers_of
 
 SERVICE = data_service(workers={"replicas": 2})
+AUTOSCALED = data_service(workers={"replicas": 2, "autoscaling": {"maxReplicas": 9}})
 LATER = NOW + timedelta(hours=1)
+NO_ROOM = Problem("Unschedulable", "No node fits")
 
 
-def live(deployment, **status):
-    """The Deployment when it is rolled out, but for `status`."""
-    counts = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas"), deployment["spec"]["replicas"])
-    deployment["metadata"]["generation"] = 5
-    return deployment | {"status": counts | {"observedGeneration": 5} | status}
+def live(workload, problem=None, unexplained=False, **status):
+    """The workload when it is rolled out, but for `status`."""
+    counts = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas"), workload["spec"]["replicas"])
+    workload["metadata"]["generation"] = 5
+    return Workload(workload | {"status": counts | {"observedGeneration": 5} | status}, problem, unexplained)
 
 
-def observe(service=SERVICE, *, dispatcher=None, workers=None, pods=(), obstacle=None):
+def observe(service=SERVICE, *, dispatcher=None, workers=None, obstacle=None, **reading):
     return Observed(
-        dispatcher=live(build_dispatcher(service, CONFIG), **(dispatcher or {})),
-        workers=live(build_workers(service, CONFIG, None), **(workers or {})),
-        pods=list(pods),
+        dispatcher=live(dispatcher_of(service), **(dispatcher or {})),
+        workers=live(workers_of(service), **(workers or {})),
+        reading=Reading(**{"size": service.spec.workers.replicas} | reading),
+        defaults=choose_defaults(service, CONFIG),
         obstacle=obstacle,
     )
 
 
-def crashed_worker(code_copy):
-    template = build_workers(SERVICE, CONFIG, code_copy)["spec"]["template"]
-    return pod(metadata=template["metadata"], state=exited(1))
-
-
-QUOTA = {"type": "ReplicaFailure", "status": "True", "message": "exceeded quota"}
 NOT_READY = {
-    "nothing yet": (Observed(dispatcher=None, workers=None, pods=[]), "WaitingForDispatcher"),
+    "nothing yet": (
+        replace(observe(), dispatcher=Workload(None), workers=Workload(None)),
+        "WaitingForDispatcher",
+    ),
     "no dispatcher": (observe(dispatcher={"readyReplicas": 0}), "WaitingForDispatcher"),
     "a worker short": (observe(workers={"readyReplicas": 1}), "WaitingForWorkers"),
-    "a stale Deployment status": (observe(workers={"observedGeneration": 4}), "WaitingForWorkers"),
+    "a stale Deployment status": (observe(workers={"observedGeneration": 4}), "RollingOut"),
     "old workers": (observe(workers={"replicas": 3, "updatedReplicas": 1}), "RollingOut"),
-    "a quota": (observe(workers={"readyReplicas": 1, "conditions": [QUOTA]}), "PodsRefused"),
-    "a crash": (observe(workers={"readyReplicas": 1}, pods=[crashed_worker(None)]), "Crashing"),
-    "a crash of replaced code": (
-        observe(workers={"readyReplicas": 1}, pods=[crashed_worker("old")]),
-        "WaitingForWorkers",
-    ),
+    "a pod's problem": (observe(workers={"readyReplicas": 1, "problem": NO_ROOM}), "Unschedulable"),
     "an obstacle": (observe(obstacle=Problem("CodeNotFound", "")), "CodeNotFound"),
 }
 
@@ -57,12 +57,17 @@ def test_why_a_service_is_not_ready(case):
 
 
 def test_the_status_of_a_ready_service():
-    assert decide(SERVICE, observe(), NOW).status.to_manifest() == {
+    status = decide(SERVICE, observe(readers=4, bottleneck="map(decode)"), NOW).status.to_manifest()
+    assert status.pop("defaults")["worker"] == {"image": "default-worker:1"}
+    assert status == {
         "observedGeneration": 3,
         "address": "photos.ml.svc:5050",
         "profilerAddress": "photos-profiler.ml.svc:5050",
         "workers": 2,
         "readyWorkers": 2,
+        "wantedWorkers": 2,
+        "readers": 4,
+        "bottleneck": "map(decode)",
         "selector": "feedline.dev/data-service=photos,app.kubernetes.io/component=worker",
         "conditions": [
             {
@@ -98,6 +103,64 @@ def test_only_a_change_moves_the_clock_or_makes_an_event():
     assert [event.reason for event in first.events + changed.events] == ["Serving", "WaitingForWorkers"]
 
 
-def test_only_an_obstacle_is_retried():
+def test_only_what_no_watch_reports_is_retried():
+    assert decide(SERVICE, observe(workers={"unexplained": True}), NOW).retry
     assert decide(SERVICE, observe(obstacle=Problem("Rejected", "")), NOW).retry
     assert not decide(SERVICE, observe(workers={"readyReplicas": 0}), NOW).retry
+
+
+def test_each_turn_of_an_autoscaled_pool_shows_in_its_condition_and_makes_one_event():
+    short = {"readyReplicas": 1, "problem": NO_ROOM}
+    story = [
+        ({}, ("True", "WaitingForDispatcher"), ["Serving"]),
+        ({"readers": 0}, ("False", "FollowingDemand"), []),
+        ({"readers": 1, "size": 9}, ("False", "FollowingDemand"), ["ScaledUp"]),
+        ({"readers": 1, "size": 9, "workers": short}, ("True", "Unschedulable"), ["Unschedulable"]),
+        ({"readers": 1, "size": 9, "limit": AT_MAXIMUM}, ("True", "AtMaximum"), ["Serving", "AtMaximum"]),
+        ({"readers": 2, "size": 9, "limit": AT_MAXIMUM}, ("True", "AtMaximum"), []),
+        ({"size": 9, "unreachable": True}, ("True", "DispatcherUnreachable"), ["DispatcherUnreachable"]),
+        ({"readers": 0, "size": 1}, ("False", "FollowingDemand"), ["ScaledDown", "FollowingDemand"]),
+    ]
+    service = AUTOSCALED
+    for seen, condition, events in story:
+        outcome = decide(service, observe(AUTOSCALED, **seen), NOW)
+        _, limited = outcome.status.conditions
+        assert ((limited.status, limited.reason), [each.reason for each in outcome.events]) == (
+            condition,
+            events,
+        )
+        service = with_status(service, outcome)
+
+
+def test_only_the_present_templates_pods_and_refusals_count():
+    old, new = (workers_of(SERVICE, code_copy) for code_copy in ("old", "new"))
+    new["metadata"]["uid"] = "ours"
+
+    def replica_set(deployment, message, owner="ours"):
+        failure = {"type": "ReplicaFailure", "status": "True", "message": message}
+        metadata = {"ownerReferences": [{"uid": owner}]}
+        return {"metadata": metadata, "spec": deployment["spec"], "status": {"conditions": [failure]}}
+
+    stale = [replica_set(old, "privileged"), replica_set(new, "another's", owner="earlier")]
+    assert refusal_of(new, stale) is None
+    assert refusal_of(new, [*stale, replica_set(new, "quota")]) == Problem("PodsRefused", "quota")
+    pods = [pod(metadata=each["spec"]["template"]["metadata"]) for each in (old, new)]
+    assert current_pods(new, pods) == pods[1:]
+
+
+def test_the_dispatcher_that_is_asked_is_the_oldest_that_serves():
+    dispatcher = dispatcher_of(SERVICE)
+
+    def server(workload, host, ready="True", **metadata):
+        return {
+            "metadata": workload["spec"]["template"]["metadata"] | {"creationTimestamp": host} | metadata,
+            "status": {"podIP": host, "conditions": [{"type": "Ready", "status": ready}]},
+        }
+
+    unfit = [
+        server(workers_of(SERVICE), "1"),
+        server(dispatcher, "2", ready="False"),
+        server(dispatcher, "3", deletionTimestamp="now"),
+    ]
+    assert serving_host(dispatcher, unfit) is None
+    assert serving_host(dispatcher, [*unfit, server(dispatcher, "5"), server(dispatcher, "4")]) == "4"

@@ -1,7 +1,7 @@
 import pytest
 
 from feedline_operator.objects.conditions import Problem
-from feedline_operator.objects.diagnosis import diagnose
+from feedline_operator.objects.diagnosis import diagnose, diagnose_creation, is_being_created
 from tests.unit.operator.resources import exited, pod
 
 BACK_OFF = {"waiting": {"reason": "CrashLoopBackOff"}}
@@ -45,3 +45,19 @@ def test_an_init_container_counts():
 def test_the_answer_does_not_depend_on_the_order_of_the_pods():
     pods = [pod(name, state=exited(1)) for name in "ab"]
     assert diagnose(pods) == diagnose(reversed(pods))
+
+
+def test_a_pod_that_stays_in_creation_is_explained_by_its_latest_event_alone():
+    creating = pod(phase="Pending", state={"waiting": {"reason": "ContainerCreating"}})
+    story = [
+        ("Scheduled", "", None),
+        ("FailedMount", "failed to sync secret cache", None),
+        ("FailedMount", "secret not found", "Pod pod: secret not found"),
+        ("Pulling", "", None),
+    ]
+    events = []
+    for reason, message, expected in story:
+        events.insert(0, {"metadata": {"name": f"pod.{len(events)}"}, "reason": reason, "message": message})
+        problem = diagnose_creation(creating, events)
+        assert (problem and problem.message) == expected
+    assert (is_being_created(creating), is_being_created(pod(state={"running": {}}))) == (True, False)

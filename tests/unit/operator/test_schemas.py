@@ -38,6 +38,8 @@ def test_only_templates_and_args_keep_unknown_fields():
         ".spec.pipelines.args",
         ".spec.workers",
         ".spec.dispatcher",
+        ".status.defaults.dispatcher",
+        ".status.defaults.worker",
     }
     assert ".spec.workers" not in open_fields
 

@@ -41,12 +41,24 @@ spec:
       priority: 0
     - name: Wanted
       type: integer
-      jsonPath: .spec.workers.replicas
+      jsonPath: .status.wantedWorkers
       priority: 0
+    - name: Readers
+      type: integer
+      jsonPath: .status.readers
+      priority: 0
+    - name: Bottleneck
+      type: string
+      jsonPath: .status.bottleneck
+      priority: 0
+    - name: Engine
+      type: string
+      jsonPath: .spec.engine
+      priority: 1
     - name: Address
       type: string
       jsonPath: .status.address
-      priority: 0
+      priority: 1
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -64,10 +76,17 @@ spec:
           spec:
             description: What to run.
             properties:
+              engine:
+                default: native
+                description: 'Whose servers to run: Feedline''s, or those of TensorFlow''s own data service.'
+                enum:
+                - native
+                - tensorflow
+                type: string
               image:
                 description: The image of the dispatcher and the workers, with `feedline` on its PATH. By default,
-                  the worker image that the operator was installed with, and its GPU image for workers that have
-                  GPUs.
+                  the operator's worker image, its GPU image for workers that have GPUs, or its TensorFlow image
+                  for that engine.
                 minLength: 1
                 type: string
               code:
@@ -83,7 +102,7 @@ spec:
                 - configMapName
                 type: object
               pipelines:
-                description: The pipelines on offer.
+                description: The pipelines on offer. The native engine needs at least one.
                 items:
                   properties:
                     name:
@@ -120,10 +139,40 @@ spec:
                 properties:
                   replicas:
                     default: 1
-                    description: The number of worker pods. `kubectl scale` sets it.
+                    description: The number of worker pods. `kubectl scale` and a HorizontalPodAutoscaler set it,
+                      and the operator never does. It is ignored with `autoscaling`.
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  autoscaling:
+                    description: Has the operator size the pool, by how long trainers wait and how busy the workers
+                      are.
+                    properties:
+                      minReplicas:
+                        default: 1
+                        description: The fewest workers. With 0, the pool sleeps while there is no reader, and the
+                          next one wakes it.
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                      maxReplicas:
+                        description: The most workers. It must not be below `minReplicas`.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      scaleDownDelaySeconds:
+                        default: 300
+                        description: How long the pool must have been too large before it shrinks. Make it longer
+                          than the trainers' pauses, such as those for compiling and for checkpoints.
+                        maximum: 86400
+                        minimum: 0
+                        type: integer
+                    required:
+                    - maxReplicas
+                    type: object
+                    x-kubernetes-validations:
+                    - message: minReplicas must not exceed maxReplicas
+                      rule: self.minReplicas <= self.maxReplicas
                   gpus:
                     default: 0
                     description: NVIDIA GPUs for each pod. Above 0, the pods tolerate the taint `nvidia.com/gpu`.
@@ -182,6 +231,22 @@ spec:
                 default: {}
                 description: The pod that tells readers where the workers are.
                 properties:
+                  storage:
+                    description: 'For the `tensorflow` engine: a volume for the dispatcher''s journal, with which
+                      datasets and running jobs survive its restart. The claim, `NAME-journal`, is deleted with
+                      this field or the resource.'
+                    properties:
+                      size:
+                        default: 1Gi
+                        description: The volume's size. It can grow later if its storage class allows that.
+                        maxLength: 32
+                        pattern: ^[1-9][0-9]*([kMGT]|[KMGT]i)?$
+                        type: string
+                      storageClassName:
+                        description: By default, the cluster's default class.
+                        maxLength: 253
+                        type: string
+                    type: object
                   template:
                     description: A pod template, merged over the operator's. The container is named `dispatcher`.
                     properties:
@@ -246,9 +311,214 @@ spec:
                 required:
                 - secretName
                 type: object
-            required:
-            - pipelines
+              networkPolicy:
+                description: If present, even as `{}`, a NetworkPolicy closes the pods to everybody whom it does
+                  not name.
+                properties:
+                  readers:
+                    description: Who may reach the control, data and profiler ports. By default, every pod in this
+                      namespace.
+                    items:
+                      properties:
+                        podSelector:
+                          description: Pods, in this namespace unless `namespaceSelector` is set. `{}` is all of
+                            them.
+                          properties:
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: Labels that must all be there.
+                              type: object
+                            matchExpressions:
+                              description: Requirements that must all hold.
+                              items:
+                                properties:
+                                  key:
+                                    description: A label's key.
+                                    type: string
+                                  operator:
+                                    description: How the label relates to `values`.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    description: For `In` and `NotIn`.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                          type: object
+                        namespaceSelector:
+                          description: Namespaces. `{}` is all of them.
+                          properties:
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: Labels that must all be there.
+                              type: object
+                            matchExpressions:
+                              description: Requirements that must all hold.
+                              items:
+                                properties:
+                                  key:
+                                    description: A label's key.
+                                    type: string
+                                  operator:
+                                    description: How the label relates to `values`.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    description: For `In` and `NotIn`.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                          type: object
+                        ipBlock:
+                          description: Addresses outside the cluster. It cannot be combined with a selector.
+                          properties:
+                            cidr:
+                              description: The addresses, such as `10.0.0.0/16`.
+                              type: string
+                            except:
+                              description: Ranges within them to leave out.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - cidr
+                          type: object
+                      type: object
+                    maxItems: 64
+                    type: array
+                  monitors:
+                    description: Who may reach the HTTP port besides the operator, such as Prometheus.
+                    items:
+                      properties:
+                        podSelector:
+                          description: Pods, in this namespace unless `namespaceSelector` is set. `{}` is all of
+                            them.
+                          properties:
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: Labels that must all be there.
+                              type: object
+                            matchExpressions:
+                              description: Requirements that must all hold.
+                              items:
+                                properties:
+                                  key:
+                                    description: A label's key.
+                                    type: string
+                                  operator:
+                                    description: How the label relates to `values`.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    description: For `In` and `NotIn`.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                          type: object
+                        namespaceSelector:
+                          description: Namespaces. `{}` is all of them.
+                          properties:
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: Labels that must all be there.
+                              type: object
+                            matchExpressions:
+                              description: Requirements that must all hold.
+                              items:
+                                properties:
+                                  key:
+                                    description: A label's key.
+                                    type: string
+                                  operator:
+                                    description: How the label relates to `values`.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    description: For `In` and `NotIn`.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                          type: object
+                        ipBlock:
+                          description: Addresses outside the cluster. It cannot be combined with a selector.
+                          properties:
+                            cidr:
+                              description: The addresses, such as `10.0.0.0/16`.
+                              type: string
+                            except:
+                              description: Ranges within them to leave out.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - cidr
+                          type: object
+                      type: object
+                    maxItems: 64
+                    type: array
+                type: object
             type: object
+            x-kubernetes-validations:
+            - message: engine cannot change; create another DataService
+              rule: self.engine == oldSelf.engine
+            - message: the native engine needs pipelines
+              rule: self.engine != 'native' || has(self.pipelines)
+            - message: 'the native engine takes no dispatcher.storage: heartbeats rebuild its dispatcher''s state'
+              rule: self.engine != 'native' || !has(self.dispatcher.storage)
+            - message: 'the tensorflow engine takes no pipelines: its trainers send their own, with distribute()'
+              rule: self.engine == 'native' || !(has(self.pipelines))
+            - message: 'the tensorflow engine takes no code: its workers run graphs, and no Python'
+              rule: self.engine == 'native' || !(has(self.code))
+            - message: 'the tensorflow engine takes no tls: its servers speak plain gRPC only'
+              rule: self.engine == 'native' || !(has(self.tls))
+            - message: 'the tensorflow engine takes no workers.autoscaling: its trainers do not report their waiting'
+              rule: self.engine == 'native' || !(has(self.workers.autoscaling))
+            - message: 'the tensorflow engine takes no workers.processes: a worker is one process, with threads'
+              rule: self.engine == 'native' || !(has(self.workers.processes))
+            - message: 'the tensorflow engine takes no workers.gpus: tf.data runs on the CPU'
+              rule: self.engine == 'native' || !(self.workers.gpus > 0)
+            - message: 'the tensorflow engine takes no profiler.enabled: false: its servers always accept captures'
+              rule: self.engine == 'native' || !(!self.profiler.enabled)
           status:
             description: What the operator last saw.
             properties:
@@ -257,7 +527,8 @@ spec:
                 type: integer
               conditions:
                 description: '`Ready` is true when the dispatcher serves and all the wanted workers serve the current
-                  spec.'
+                  spec. With autoscaling, `ScalingLimited` is true when the pool cannot follow the trainers, or
+                  would gain nothing by it.'
                 items:
                   properties:
                     type:
@@ -307,6 +578,56 @@ spec:
               readyWorkers:
                 description: The number of worker pods that serve readers.
                 type: integer
+              wantedWorkers:
+                description: '`workers.replicas`, or the size that autoscaling has chosen.'
+                type: integer
+              readers:
+                description: The number of open loaders. Absent while the operator cannot ask the dispatcher.
+                type: integer
+              bottleneck:
+                description: 'What sets the trainers'' pace: `trainer` if they do not wait, or else a stage''s name,
+                  `storage`, `network`, `uneven`, `workers`, `connecting` or `no workers`. `idle` without readers.
+                  It ignores flickers, and so may be up to a minute old.'
+                type: string
+              defaults:
+                description: What the pods take from the operator's installation. It stays as it is, so that an
+                  upgrade restarts nothing, until the spec changes in more than `workers.replicas`, `workers.autoscaling`
+                  and `networkPolicy`.
+                properties:
+                  specDigest:
+                    description: Names the spec for which they were taken.
+                    type: string
+                  dispatcher:
+                    description: For the dispatcher.
+                    properties:
+                      image:
+                        description: The image, which is `spec.image` if that is set.
+                        type: string
+                      template:
+                        description: The installation's default pod settings.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - image
+                    type: object
+                  worker:
+                    description: For the workers.
+                    properties:
+                      image:
+                        description: The image, which is `spec.image` if that is set.
+                        type: string
+                      template:
+                        description: The installation's default pod settings.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - image
+                    type: object
+                required:
+                - specDigest
+                - dispatcher
+                - worker
+                type: object
               selector:
                 description: The label selector of the worker pods, for the scale subresource.
                 type: string

@@ -1,0 +1,26 @@
+"""What a dispatcher's /load page says."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+_MOST = 10**9
+
+
+class Load(BaseModel):
+    """Rates are those of the last few seconds. The page comes from a user's image, so nothing is trusted."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    settled: bool
+    """False just after the dispatcher's start, when it may not know everybody yet."""
+    workers: int = Field(ge=0, le=_MOST)
+    busy_workers: float = Field(ge=0, le=_MOST)
+    """The workers' time in pipelines, in whole workers."""
+    usable_workers: int | None = Field(ge=1, le=_MOST)
+    """The most that the present readers could keep at work. None while no reader takes steps."""
+    bound_by_lanes: bool
+    """Whether a stream's lanes set `usable_workers`."""
+    readers: int = Field(ge=0, le=_MOST)
+    steps_per_second: float = Field(ge=0, le=_MOST)
+    waiting: float = Field(ge=0, le=1)
+    """The share of its time that the worst-off reader waits."""
+    bottleneck: str

@@ -1,0 +1,72 @@
+"""What the pods of every dispatcher and worker have in common, whichever the engine."""
+
+from feedline_operator.api.dataservice import DataService, ServerDefaults
+from feedline_operator.api.kinds import Manifest
+from feedline_operator.api.template import PodTemplate
+from feedline_operator.dataservice import names
+from feedline_operator.objects.concessions import customized
+from feedline_operator.objects.pods import base_template
+
+DRAIN_SECONDS = 20
+_GRACE_SECONDS = DRAIN_SECONDS + 10
+_DEFAULT_REQUESTS = {
+    names.DISPATCHER: {"cpu": "50m", "memory": "128Mi"},
+    names.WORKER: {"cpu": "100m", "memory": "256Mi"},
+}
+
+
+def server_template(service: DataService, component: str, command: list[str], flags: list[str]) -> Manifest:
+    """A pod that still lacks its image."""
+    ports = names.ports(service, component)
+    template = base_template(
+        {
+            "name": component,
+            "command": command,
+            "args": ["--host=0.0.0.0", f"--port={ports['grpc']}", f"--http-port={ports['http']}", *flags],
+            "ports": [{"name": name, "containerPort": number} for name, number in ports.items()],
+            # Importing a framework on a cold node can take minutes.
+            "startupProbe": _probe("/healthz", period=1, failures=600),
+            "readinessProbe": _probe("/readyz", period=2, failures=3),
+            "livenessProbe": _probe("/healthz", period=10, failures=6),
+            "securityContext": {"readOnlyRootFilesystem": True},
+            "volumeMounts": [{"name": "feedline-tmp", "mountPath": "/tmp"}],
+        }
+    )
+    template["spec"] |= {
+        "automountServiceAccountToken": False,
+        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "volumes": [{"name": "feedline-tmp", "emptyDir": {}}],
+    }
+    return template
+
+
+def container_overlay(component: str, **fields: object) -> Manifest:
+    return {"spec": {"containers": [{"name": component, **fields}]}}
+
+
+def volume_overlay(component: str, name: str, path: str, *, read_only: bool, **source: Manifest) -> Manifest:
+    mount = {"name": name, "mountPath": path, **({"readOnly": True} if read_only else {})}
+    overlay = container_overlay(component, volumeMounts=[mount])
+    overlay["spec"]["volumes"] = [{"name": name, **source}]
+    return overlay
+
+
+def customize(ours: Manifest, defaults: ServerDefaults, theirs: PodTemplate | None) -> Manifest:
+    """Lays the installation's settings over ours, and the resource's over both."""
+    template = customized(ours, defaults.template or {})
+    container = template["spec"]["containers"][0]
+    container["image"] = defaults.image
+    # Not merged: these requests could exceed the user's limits, or undercut requests that default to them.
+    resources = container.pop("resources", {"requests": _DEFAULT_REQUESTS[container["name"]]})
+    template = customized(template, theirs.to_manifest() if theirs else {})
+    template["spec"]["containers"][0].setdefault("resources", resources)
+    return template
+
+
+def _probe(path: str, *, period: int, failures: int) -> Manifest:
+    return {
+        "httpGet": {"path": path, "port": names.HTTP_PORT},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
