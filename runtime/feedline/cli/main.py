@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from feedline.cli import bench, debug, local, profile, servers, status
+from feedline.cli import bench, debug, local, profile, servers, status, tensorflow
 from feedline.errors import FeedlineError, PipelineError
 from feedline.version import __version__
 
@@ -17,6 +17,7 @@ app.command()(status.status)
 app.command()(profile.profile)
 app.command()(bench.bench)
 app.command()(debug.debug)
+app.add_typer(tensorflow.app, name="tensorflow")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,6 @@
 """Prometheus metrics. They are read from the server's own state at each scrape."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -83,6 +83,10 @@ def dispatcher_metrics(status: dict[str, Any]) -> Iterator[Metric]:
     yield _family(
         "workers_needed", "The smallest pool with which trainers would not wait.", "pipeline", needed
     )
+
+
+def stock_dispatcher_metrics(workers: Sized) -> Iterator[Metric]:
+    yield _family("workers", "Live workers.", "", [((), len(workers))])
 
 
 def _family(name: str, meaning: str, labels: str, samples: Samples) -> Metric:

@@ -1,0 +1,52 @@
+"""Calls to TensorFlow's dispatcher and workers."""
+
+from collections.abc import Iterable
+
+from google.protobuf.message import Message
+
+from feedline.errors import FeedlineError
+from feedline.service.stock import stock_pb2 as stock
+from feedline.wire.rpc import Client, Response
+
+_CALL_SECONDS = 3.0
+
+
+class StockClient(Client):
+    service: str
+    cheapest_method: str
+
+    def answers(self) -> bool:
+        """These servers have no health service."""
+        try:
+            self._ask(self.cheapest_method, stock.Nothing(), stock.Nothing)
+        except FeedlineError:
+            return False
+        return True
+
+    def _ask(self, method: str, request: Message, response: type[Response]) -> Response:
+        return self.call(f"/tensorflow.data.{self.service}/{method}", request, response, _CALL_SECONDS)
+
+
+class StockWorker(StockClient):
+    role = "worker"
+    service = "WorkerService"
+    cheapest_method = "GetWorkerTasks"
+
+
+class StockDispatcher(StockClient):
+    role = "dispatcher"
+    service = "DispatcherService"
+    cheapest_method = "GetVersion"
+
+    def workers(self) -> list[str]:
+        """Every address that has ever registered, whether or not a worker is still there."""
+        return [worker.address for worker in self._ask("GetWorkers", stock.Nothing(), stock.Workers).workers]
+
+    def open_tasks(self, worker: str) -> list[int]:
+        """Less those of coordinated reads, whose readers drop a missing worker by themselves."""
+        answer = self._ask("WorkerHeartbeat", stock.Heartbeat(worker_address=worker), stock.OpenTasks)
+        return [task.id for task in answer.tasks if not task.HasField("num_consumers")]
+
+    def finish_tasks(self, worker: str, tasks: Iterable[int]) -> None:
+        finished = [stock.Progress.Task(id=task, completed=True) for task in tasks]
+        self._ask("WorkerUpdate", stock.Progress(worker_address=worker, tasks=finished), stock.Nothing)

@@ -1,0 +1,69 @@
+"""Ends the tasks of workers that are gone for good.
+
+TensorFlow's dispatcher never forgets a worker, and an epoch ends only when every worker has finished its
+task. So after one scale-down, no epoch would ever end again.
+"""
+
+import logging
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from feedline.errors import FeedlineError
+from feedline.service.stock.clients import StockDispatcher, StockWorker
+from feedline.wire.address import Address
+
+log = logging.getLogger(__name__)
+
+_CONCURRENT_CALLS = 32
+
+
+class Absences:
+    """Who has been silent for how long. No I/O and no clock."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._silent_since: dict[str, float] = {}
+
+    def given_up(self, answered: Mapping[str, bool], now: float) -> list[str]:
+        self._silent_since = {
+            worker: self._silent_since.get(worker, now) for worker, present in answered.items() if not present
+        }
+        # With nobody left to do the work, ending the tasks would end each epoch early, and in silence.
+        if not (self._patience and any(answered.values())):
+            return []
+        return [worker for worker, since in self._silent_since.items() if now - since >= self._patience]
+
+
+class RollCall:
+    def __init__(self, dispatcher: Address, patience: float) -> None:
+        self._dispatcher = StockDispatcher(dispatcher)
+        self._absences = Absences(patience)
+        self._clients: dict[str, StockWorker] = {}
+        self._pool = ThreadPoolExecutor(_CONCURRENT_CALLS, "feedline-roll-call")
+        self.present: list[str] = []
+        """The workers that answered last time."""
+
+    def take(self, now: float) -> None:
+        try:
+            workers = self._dispatcher.workers()
+            answered = dict(zip(workers, self._pool.map(self._answers, workers), strict=True))
+            self.present = [worker for worker in workers if answered[worker]]
+            for worker in self._absences.given_up(answered, now):
+                if tasks := self._dispatcher.open_tasks(worker):
+                    self._dispatcher.finish_tasks(worker, tasks)
+                    log.info("worker %s is gone: ended its %d open tasks", worker, len(tasks))
+        except FeedlineError as error:
+            log.warning("cannot look after the workers: %s", error)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        for client in (self._dispatcher, *self._clients.values()):
+            client.close()
+
+    def _answers(self, worker: str) -> bool:
+        if worker not in self._clients:
+            try:
+                self._clients[worker] = StockWorker(Address.parse(worker))
+            except FeedlineError:
+                return False  # anybody may register anything
+        return self._clients[worker].answers()
