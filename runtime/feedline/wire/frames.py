@@ -9,6 +9,11 @@ from feedline.errors import ProtocolError
 
 PROTOCOL_VERSION = 1
 
+MAX_CONNECTIONS = 64
+"""Of one reader."""
+MAX_SLOTS = 8
+"""Of shared memory, on one connection."""
+
 # A connection opens with this, so that the supervisor can hand it to a process with no further reading.
 PREAMBLE = struct.Struct("<6sH")
 _PLAIN, _TLS = b"FEEDLN", b"FEEDLS"

@@ -13,9 +13,9 @@ from contextlib import suppress
 
 from feedline.errors import ProtocolError
 from feedline.wire import transports
+from feedline.wire.frames import MAX_SLOTS
 from feedline.wire.identity import FEEDLINE, Identity, certificate_names
 from feedline.wire.refusals import HandshakeError, explain
-from feedline.wire.slots import MAX_SLOTS
 
 HANDSHAKE_SECONDS = 10.0
 
