@@ -7,11 +7,11 @@ import json
 import math
 from typing import Any
 
-from feedline.client.subset import MAX_CONNECTIONS
 from feedline.service.http import Reply
 from feedline.service.registry import SETTLE_SECONDS
 from feedline.service.status import diagnose
 from feedline.wire import control_pb2 as control
+from feedline.wire.frames import MAX_CONNECTIONS
 
 
 def load_page(status: control.ServiceStatus) -> Reply:
