@@ -20,5 +20,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(autouse=True)
 def _no_outer_job(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "FEEDLINE_RANK", "FEEDLINE_WORLD_SIZE", "FEEDLINE_SERVICE"):
+    for name in (
+        "RANK",
+        "WORLD_SIZE",
+        *(f"FEEDLINE_{name}" for name in ("RANK", "WORLD_SIZE", "SERVICE", "TLS_DIR")),
+    ):
         monkeypatch.delenv(name, raising=False)

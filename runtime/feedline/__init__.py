@@ -17,9 +17,11 @@ from feedline.errors import (
 from feedline.version import __version__
 
 if TYPE_CHECKING:
-    from feedline.client.loader import Loader, Step
-    from feedline.pipeline.builder import Pipeline, source
+    from feedline.client.handover import Step
+    from feedline.client.loader import Loader
+    from feedline.pipeline.builder import Pipeline
     from feedline.pipeline.entrypoint import load_pipeline
+    from feedline.pipeline.starts import mix, source, stream
     from feedline.service.local import LocalService
 
 # Loaded at first use, so that the operator needs no NumPy and a worker's processes no gRPC.
@@ -27,9 +29,11 @@ _LAZY = {
     "Loader": "feedline.client.loader",
     "LocalService": "feedline.service.local",
     "Pipeline": "feedline.pipeline.builder",
-    "Step": "feedline.client.loader",
+    "Step": "feedline.client.handover",
     "load_pipeline": "feedline.pipeline.entrypoint",
-    "source": "feedline.pipeline.builder",
+    "mix": "feedline.pipeline.starts",
+    "source": "feedline.pipeline.starts",
+    "stream": "feedline.pipeline.starts",
 }
 
 __all__ = [
@@ -48,7 +52,9 @@ __all__ = [
     "WorkerCrashError",
     "__version__",
     "load_pipeline",
+    "mix",
     "source",
+    "stream",
 ]
 
 if not TYPE_CHECKING:

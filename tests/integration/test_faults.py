@@ -62,7 +62,7 @@ def assert_intact(reading):
 
 def test_a_killed_worker_loses_nothing(servers, loader, trap, background, monkeypatch):
     monkeypatch.setattr(
-        "feedline.client.scheduler.MIN_PATIENCE_SECONDS", 1000
+        "feedline.client.peers.MIN_PATIENCE_SECONDS", 1000
     )  # only the loss can move its steps
     workers = servers.start_workers(2)
     reading = background(read_epoch, loader)

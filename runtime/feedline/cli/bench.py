@@ -38,7 +38,7 @@ def bench(
         costs = _measure(options.load_entrypoint(entrypoint, args, params), seconds)
     kind, stage, cause = blame(costs)
     report: dict[str, Any] = {
-        "steps": costs.steps,
+        "steps": round(costs.steps),
         "steps_per_second": 1 / costs.seconds_per_step,
         "stages": costs.table(),
         "bottleneck": {"kind": kind, "stage": stage},
@@ -59,13 +59,16 @@ def bench(
 
 
 def _measure(pipeline: "Pipeline", seconds: float) -> Costs:
-    from feedline.client.feed import InProcessFeed
+    from feedline.client.feeds import local_feed
+    from feedline.client.lanes.book import Book
+    from feedline.pipeline.executor import Executor
 
-    if not pipeline.order.rows:
+    if pipeline.indexed and not pipeline.order.rows:
         raise ConfigError("the pipeline has no records to measure")
-    # The first run pays for imports and cold caches.
-    model = CostModel(Sampling(every=1, after=1))
-    feed, plan = InProcessFeed(pipeline, model), Plan(pipeline.outline(), Reading(repeat=True))
+    plan, book = Plan(pipeline.outline(), Reading(repeat=True)), Book()
+    # The first step pays for imports and cold caches.
+    model = CostModel(Sampling(every=1, after=max(1, plan.lanes)))
+    feed = local_feed(Executor(pipeline, model), book)
     position = plan.after(Position(0, 0), len(feed.read(plan, Position(0, 0)).data))
     began, elapsed = time.monotonic(), -1.0
     with Progress(
@@ -73,6 +76,7 @@ def _measure(pipeline: "Pipeline", seconds: float) -> Costs:
     ) as progress:
         task = progress.add_task("Measuring", total=seconds)
         while elapsed < seconds:
+            book.forget_before(plan, position)
             position = plan.after(position, len(feed.read(plan, position).data))
             elapsed = time.monotonic() - began
             progress.update(task, completed=elapsed)

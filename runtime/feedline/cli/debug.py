@@ -1,17 +1,19 @@
 """`feedline debug`."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 from feedline.cli import options, tables
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, PipelineError
 from feedline.pipeline.arguments import MAX_COUNT, whole_number
 from feedline.pipeline.plan import Plan, Position, Reading
 
 if TYPE_CHECKING:
+    from feedline.pipeline.builder import Pipeline
     from feedline.profiler.replay import Replay
     from feedline.profiler.summary import FieldSummary
 
@@ -53,8 +55,17 @@ def debug(
         console.print(
             f"[bold]Epoch {position.epoch}, step {step}, rank {each} of {world_size}", highlight=False
         )
-        replays.append(replay(entrypoint, pipeline, plan, position, dump))
+        lanes_position, closed_up = _close_up(pipeline, plan, position) if plan.regroups else (position, None)
+        replays.append(replay(entrypoint, pipeline, plan, lanes_position, dump))
         _show(console, replays[-1], [stage.name for stage in pipeline.batch_stages])
+        recording = replays[-1].recording
+        if plan.regroups and (lanes_position != position or len(recording.records) < plan.batch):
+            first = plan.step_index(lanes_position)
+            console.print(
+                f"Lanes have ended, so the batch is closed up from their step {first}, shown above, on."
+            )
+            replays[-1].data, replays[-1].valid = closed_up, None
+            recording.chose(range(plan.batch))
     for failed in replays:
         if failed.error:
             raise failed.error
@@ -66,10 +77,24 @@ def debug(
         print(f"Wrote {path}")
 
 
+def _close_up(pipeline: "Pipeline", plan: Plan, position: Position) -> tuple[Position, Any]:
+    """For a stream that drops its tail: the lanes' step in which a batch begins, and the batch."""
+    from feedline.client.feeds import complete, local_feed
+    from feedline.client.lanes.book import Book
+    from feedline.pipeline.executor import Executor
+
+    book, batches = Book(), [None]
+    with suppress(PipelineError):  # the replay will show it
+        batches = complete(local_feed(Executor(pipeline), book), plan, book).read(plan, position).data
+    if not batches:
+        raise ConfigError(f"the epoch ends before step {plan.step_index(position)}")
+    return position._replace(row=book.locate(plan, position)[0] * plan.batch), batches[0]
+
+
 def _position(plan: Plan, epoch: int, step: int) -> Position:
     plan.require_even_tail(0)
-    if plan.reading.repeat:
-        return plan.after(Position(0, 0), whole_number("--step", step, 0, MAX_COUNT // plan.batch))
+    if plan.reading.repeat or plan.lanes:
+        return plan.after(Position(epoch, 0), whole_number("--step", step, 0, MAX_COUNT // plan.batch))
     if step >= (steps := plan.steps_from(0)):
         hint = (
             f"; step {step} of the whole run is --epoch {step // steps} --step {step % steps}"
@@ -83,7 +108,9 @@ def _position(plan: Plan, epoch: int, step: int) -> Position:
 def _show(console: Console, replay: "Replay", batch_stages: list[str]) -> None:
     from feedline.profiler.summary import origins, summarise
 
-    console.print(tables.text(f"Records: {' '.join(_captions(replay))}"))
+    captions = _captions(replay)
+    separator = "; " if any(" " in caption for caption in captions) else " "
+    console.print(tables.text(f"Records: {separator.join(captions)}"))
     summaries = summarise(replay.recording)
     rows = [
         (
@@ -100,7 +127,12 @@ def _show(console: Console, replay: "Replay", batch_stages: list[str]) -> None:
     console.print(tables.table(("Stage", "Field", "Type", "Shape"), ("Min", "Max", "NaN", "Inf"), rows))
     for index, origin in enumerate(found := origins(summaries)):
         # A stage that gets the whole batch may have moved its rows.
-        records = None if origin.stage in batch_stages else replay.recording.records
+        recording = replay.recording
+        records = (
+            None
+            if origin.stage in batch_stages
+            else recording.captions_by_stage.get(origin.stage, recording.captions)
+        )
         console.print(
             tables.text(_trouble(origin, "also" if index else "first", records), "red"), soft_wrap=True
         )
@@ -113,7 +145,7 @@ def _show(console: Console, replay: "Replay", batch_stages: list[str]) -> None:
     console.print()
 
 
-def _trouble(summary: "FieldSummary", turn: str, records: list[int] | None) -> str:
+def _trouble(summary: "FieldSummary", turn: str, records: list[str] | None) -> str:
     what = " and ".join(name for name, count in (("NaN", summary.nans), ("Inf", summary.infinities)) if count)
     places = [str(records[row] if records else row) for row in summary.spoilt_rows]
     where = (
@@ -127,7 +159,7 @@ def _number(value: float | None) -> str:
 
 
 def _captions(replay: "Replay") -> list[str]:
-    records = replay.recording.records
+    records = replay.recording.captions
     valid = [True] * len(records) if replay.valid is None else replay.valid.tolist()
     return [f"{record}{'' if real else '(pad)'}" for record, real in zip(records, valid, strict=True)]
 

@@ -10,10 +10,12 @@ class Cursor:
     so that a state saved then still knows the epoch in which it was saved.
     """
 
-    __slots__ = ("_empty_loop_due", "_resuming", "epoch", "finished", "row", "steps")
+    __slots__ = ("_empty_loop_due", "_end_row", "_resuming", "epoch", "finished", "row", "skipped", "steps")
 
     def __init__(self) -> None:
         self.steps = 0  # handed over, in all
+        self.skipped = 0  # bad records, in those steps
+        self._end_row = 0
         self.jump(Position(0, 0))
 
     @property
@@ -45,7 +47,7 @@ class Cursor:
         ahead = step - plan.step_index(here)
         # A resume with another batch size shifts the steps. Going forward keeps to the shifted ones.
         if ahead < 0:
-            here, ahead = Position(0 if plan.reading.repeat else here.epoch, 0), step
+            here, ahead = Position(0 if plan.reading.repeat and not plan.endless else here.epoch, 0), step
         if plan.reading.repeat:
             self.jump(plan.after(here, ahead))
         else:
@@ -61,17 +63,23 @@ class Cursor:
         elif not (self._resuming or plan.reading.repeat):
             self.jump(Position(self.epoch, 0))
         plan.require_even_tail(self.row)
-        steps = plan.steps_from(self.row)
+        steps, self._end_row = plan.steps_from(self.row), plan.end_row
+        if not steps:
+            self.end_after(plan, 0)
+        return steps
+
+    def end_after(self, plan: Plan, steps: int) -> None:
+        """The epoch turns out to have just `steps` more."""
+        self._end_row = self.row + steps * plan.batch
         if not steps:
             self.finished, self._resuming = True, False
-        return steps
 
     def advance(self, plan: Plan) -> None:
         """Count one step as handed over."""
         self._resuming = False
         self.steps += 1
         self.row = row = self.row + plan.batch
-        if row >= plan.end_row:
+        if row >= self._end_row:
             if plan.reading.repeat:
                 self.epoch, self.row = plan.after(self.position, 0)
             else:

@@ -12,9 +12,10 @@ _HEAD_START_SECONDS = 0.001
 class Errand(threading.Thread):
     """Runs `task` soon after each `kick`. Both that and `stop` take no lock."""
 
-    def __init__(self, name: str, task: Callable[[], None]) -> None:
+    def __init__(self, name: str, task: Callable[[], None], urgent: bool = False) -> None:
         super().__init__(name=f"feedline-{name}", daemon=True)
         self._task = task
+        self._delay = 0.0 if urgent else _HEAD_START_SECONDS
         self._kicks: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self.start()
 
@@ -27,5 +28,5 @@ class Errand(threading.Thread):
 
     def run(self) -> None:
         while self._kicks.get():
-            time.sleep(_HEAD_START_SECONDS)
+            time.sleep(self._delay)
             self._task()

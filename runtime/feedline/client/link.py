@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from feedline.client.scheduler import Request
+from feedline.client.peers import Request
 from feedline.errors import FeedlineError, ProtocolError
-from feedline.pipeline.executor import BLOCK_BYTES
+from feedline.pipeline.block import BLOCK_BYTES
 from feedline.pipeline.plan import Reading
 from feedline.wire import data_pb2 as data
 from feedline.wire import frames, transports
@@ -18,8 +18,9 @@ from feedline.wire.address import Address
 from feedline.wire.buffers import BufferPool, Bytes
 from feedline.wire.channel import Channel, Incoming
 from feedline.wire.credentials import Credentials
-from feedline.wire.layout import Chunk, decode_steps
+from feedline.wire.layout import Delivery, decode_blocks
 from feedline.wire.messages import decode_error
+from feedline.wire.news import read_news
 from feedline.wire.refusals import SERVER_WANTS_TLS, HandshakeError
 from feedline.wire.rendezvous import RendezvousKey
 from feedline.wire.retry import Backoff
@@ -57,7 +58,7 @@ class LinkListener(Protocol):
     """Called on the link's thread."""
 
     def on_open(self, link: "Link", welcome: data.Welcome) -> None: ...
-    def on_steps(self, link: "Link", key: RendezvousKey, chunk: Chunk, last: bool) -> None: ...
+    def on_steps(self, link: "Link", key: RendezvousKey, delivery: Delivery, last: bool) -> None: ...
     def on_failure(self, link: "Link", key: RendezvousKey, error: FeedlineError) -> None: ...
     def on_started(self, link: "Link", key: RendezvousKey) -> None: ...
     def on_go_away(self, link: "Link") -> None: ...
@@ -100,6 +101,8 @@ class Link(threading.Thread):
             released_slots=released,
             retired_slots=retired,
         )
+        if request.lane:
+            message.lane, message.cursor = request.lane
         # The receiving side sees a broken connection too, and reports it.
         with self._channel_lock, suppress(OSError):
             if self._channel:
@@ -189,9 +192,11 @@ class Link(threading.Thread):
         # A kind from a later release is skipped.
         match message.WhichOneof("kind"):
             case "steps":
-                chunk = decode_steps(message.steps.layout, payload)
+                layout = message.steps.layout
+                blocks, size = decode_blocks(layout, payload), len(layout) + len(payload)
                 del payload  # so that its slot is free by the next request, if no step is a view of it
-                listener.on_steps(self, self._key(message.steps.key), chunk, message.steps.last)
+                delivery = Delivery(blocks, read_news(message.steps), size)
+                listener.on_steps(self, self._key(message.steps.key), delivery, message.steps.last)
             case "failure":
                 listener.on_failure(self, self._key(message.failure.key), decode_error(message.failure.error))
             case "started":

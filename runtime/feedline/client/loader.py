@@ -9,41 +9,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-import numpy as np
-
-from feedline.client.cursor import Cursor
-from feedline.client.feed import Feed, InProcessFeed
-from feedline.client.placement import DeviceFeed
+from feedline.client.crew import RemoteOptions
+from feedline.client.feed import Feed
+from feedline.client.feeds import complete, local_feed
+from feedline.client.handover import Handover, Loop, Step, StepLoop
 from feedline.client.ranks import Place, checked_place, find_place
-from feedline.client.remote import RemoteFeed, RemoteOptions
+from feedline.client.remote import RemoteFeed
 from feedline.client.sharding import require_fit
 from feedline.client.state import State, StateDict, decode_state, encode_state
 from feedline.devices.device import HOST, Device
 from feedline.devices.lookup import find_device, local_name
-from feedline.errors import ConfigError, FeedlineError
+from feedline.errors import ConfigError
 from feedline.pipeline.arguments import MAX_COUNT, require_choice, whole_number
 from feedline.pipeline.builder import Pipeline
+from feedline.pipeline.executor import Executor
 from feedline.pipeline.plan import Plan, Reading
 from feedline.wire.address import Address
 from feedline.wire.credentials import find_tls_dir
-from feedline.wire.layout import Chunk
 from feedline.wire.messages import json_text
 
 log = logging.getLogger("feedline")
 
 MAX_PARAMS_BYTES = 256 << 10
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """One rank's part of a global batch."""
-
-    data: Any
-    valid: Any
-    """A bool for each row, False for padding, in an array that is placed like the data."""
-    epoch: int
-    index: int
-    """The step's number within its epoch, or within the whole run under `repeat`. `seek` takes it."""
 
 
 class Loader:
@@ -63,6 +50,7 @@ class Loader:
         timeout: Seconds to wait for a step before raising `ServiceTimeoutError`. None waits for ever.
         prefetch_bytes: About the most that is fetched ahead of the trainer.
         on_code_change: What to do when a worker turns up with other code for this pipeline.
+        max_errors: The most bad records that all stages together may skip for this reader in an epoch.
         tls_dir: A folder with tls.crt, tls.key and ca.crt, for mutual TLS. By default `FEEDLINE_TLS_DIR`.
     """
 
@@ -81,6 +69,7 @@ class Loader:
         timeout: float | None = 600,
         prefetch_bytes: int = 512 << 20,
         on_code_change: Literal["warn", "fail"] = "warn",
+        max_errors: int | None = None,
         tls_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         require_choice("transport", transport, ("auto", "tcp"))
@@ -109,16 +98,9 @@ class Loader:
         )
         self._place = checked_place("rank", rank, "world_size", world_size)
 
-        self._cursor = Cursor()
-        self._feed: Feed | None = None
+        self._handover = Handover(None if max_errors is None else whole_number("max_errors", max_errors))
+        self._cursor = self._handover.cursor
         self._plan: Plan | None = None
-        self._closed = False
-        self._owner: int | None = None  # the process whose threads the feed depends on, if it has any
-        self._loop: object = None  # the token of the one loop that may go on
-        # Steps in hand: the cursor stands at `_chunk.data[_taken]`.
-        self._chunk, self._taken = Chunk(), 0
-        self._wait_seconds = 0.0
-        self._first_fetch: float | None = None
 
     # --- Reading
 
@@ -129,17 +111,20 @@ class Loader:
                 'tail="pad" repeats rows, and plain iteration would hide which; put the marks into the data '
                 'with .batch(size, tail="pad", mask="valid"), or iterate loader.steps()'
             )
-        return _Loop(self, plan)
+        return Loop(self._handover, plan, self)
 
     def steps(self) -> Iterator[Step]:
         """Like iterating the loader, with each batch's marks and position."""
-        return _StepLoop(self, self._ready_plan())
+        return StepLoop(self._handover, self._ready_plan(), self)
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
         if self._repeat:
             raise TypeError("a loader with repeat=True has no length")
-        return self._ready_plan().steps_from(0)
+        plan = self._ready_plan()
+        if plan.lanes:
+            raise TypeError("a stream has no length: its end is found by reading it")
+        return plan.steps_from(0)
 
     def __bool__(self) -> bool:
         # Otherwise `if loader:` would wait for the service, or fail under repeat.
@@ -163,7 +148,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Have the next loop read `epoch`. After a load, naming the state's own epoch keeps the position."""
         if self._cursor.set_epoch(whole_number("epoch", epoch)):
-            self._moved()
+            self._handover.moved()
 
     @property
     def sampler(self) -> "_Sampler":
@@ -176,43 +161,51 @@ class Loader:
     def seek(self, step: int) -> None:
         """Have the next loop begin at the step whose `Step.index` is `step`."""
         plan = self._ready_plan()
-        if self._repeat:
+        if self._repeat or plan.lanes:
             step = whole_number("the step to seek", step, 0, MAX_COUNT // plan.batch)
         else:
             steps = plan.steps_from(0)
             step = whole_number(f"in an epoch of {steps} steps, the step to seek", step, 0, steps)
         self._cursor.seek(plan, step)
-        self._moved()
+        self._handover.moved()
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, the same on every rank. It counts rows that were handed over, never prefetched ones."""
-        return encode_state(State(self._cursor.position, self._cursor.finished), self._open())
+        """Plain JSON, of which any rank's will do. It counts rows handed over, never prefetched ones."""
+        hand = self._handover
+        if self._open().lanes and hand.feed and not hand.closed:
+            hand.feed.refresh()
+        return self._own_state()
 
     def load_state_dict(self, state: StateDict | Sequence[StateDict]) -> None:
-        """Go on from any one rank's state, or a list of them, with any world size and batch size."""
-        self._cursor.jump(*decode_state(state, self._open()))
-        self._moved()
+        """Go on from any one rank's state, or a list of them, with any world size.
+
+        An indexed pipeline may have another batch size, too.
+        """
+        self._cursor.jump(*decode_state(state, self._open(), self._handover.book))
+        self._handover.moved()
 
     # --- Life cycle
 
     def stats(self) -> dict[str, Any]:
         """The steps handed over and the time spent waiting for them, with connections or stages' costs."""
-        elapsed = time.monotonic() - self._first_fetch if self._first_fetch else 0.0
+        hand = self._handover
+        elapsed = time.monotonic() - hand.first_fetch if hand.first_fetch else 0.0
         return {
             "epoch": self.epoch,
             "steps": self._cursor.steps,
+            "skipped": self._cursor.skipped,
             "steps_per_second": self._cursor.steps / elapsed if elapsed else 0.0,
-            "waiting": self._wait_seconds / elapsed if elapsed else 0.0,
-            "wait_seconds": self._wait_seconds,
-            **(self._feed.stats() if self._feed else {}),
+            "waiting": hand.wait_seconds / elapsed if elapsed else 0.0,
+            "wait_seconds": hand.wait_seconds,
+            **(hand.feed.stats() if hand.feed else {}),
         }
 
     def close(self) -> None:
         """Hang up on the service. Batches stay valid, and `state_dict` still works."""
-        self._closed = True
-        self._moved()
-        if self._feed:
-            self._feed.close()
+        self._handover.closed = True
+        self._handover.moved()
+        if self._handover.feed:
+            self._handover.feed.close()
 
     def __enter__(self) -> Self:
         return self
@@ -233,120 +226,42 @@ class Loader:
 
     def _open(self) -> Plan:
         if self._plan is None:
-            self._require_open()
+            hand = self._handover
+            hand.require_open()
             place = self._find_place()
-            if self._feed is None:
-                self._feed = self._make_feed(place)
-                weakref.finalize(self, self._feed.close)
-            plan = Plan(self._feed.outline(), Reading(self._seed, *place, self._repeat))
+            if hand.feed is None:
+                hand.feed = self._make_feed(place)
+                weakref.finalize(self, _close_feed, hand)
+            plan = Plan(hand.feed.outline(), Reading(self._seed, *place, self._repeat))
             require_fit(self._device, plan)
             if plan.rows and not plan.steps_from(0):
                 log.warning(
                     'tail="drop" leaves every epoch empty: %d rows, in batches of %d', plan.rows, plan.batch
                 )
-            self._plan = plan
+            hand.feed, self._plan = complete(hand.feed, plan, hand.book, self._device), plan
         return self._plan
 
+    def _own_state(self) -> dict[str, Any]:
+        """From what is known now, with no call to the dispatcher."""
+        state = State(self._cursor.position, self._cursor.finished)
+        return encode_state(state, self._open(), self._handover.book)
+
     def _make_feed(self, place: Place) -> Feed:
-        device, origin = self._device, self._origin
-        feed = (
-            InProcessFeed(origin) if isinstance(origin, Pipeline) else RemoteFeed(origin, place, self._cursor)
-        )
-        self._owner = os.getpid() if device != HOST or isinstance(feed, RemoteFeed) else None
-        if device == HOST:
-            return feed
-        return DeviceFeed(feed, device)
+        hand, origin = self._handover, self._origin
+        hand.owner = None if self._device == HOST and isinstance(origin, Pipeline) else os.getpid()
+        if isinstance(origin, Pipeline):
+            return local_feed(Executor(origin), hand.book)
+        return RemoteFeed(origin, place, self._cursor, hand.book)
 
     def _ready_plan(self) -> Plan:
         plan = self._open()
         plan.require_even_tail(0)
         return plan
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise FeedlineError("the loader is closed")
-        if self._owner and self._owner != os.getpid():
-            raise FeedlineError("this loader was opened before a fork; make a new one in the child process")
 
-    def _moved(self) -> None:
-        self._loop = None
-        self._chunk, self._taken = Chunk(), 0
-
-    def _begin_loop(self, plan: Plan, token: object) -> int:
-        self._require_open()
-        before = self._cursor.position
-        steps = self._cursor.begin_loop(plan)
-        if self._cursor.position != before:
-            self._moved()
-        self._loop = token
-        return steps
-
-    def _fetch(self, plan: Plan) -> None:
-        assert self._feed is not None
-        self._require_open()
-        # Let go of the old steps first, so that their memory can take the ones that we ask for next.
-        self._chunk, self._taken = Chunk(), 0
-        began = time.monotonic()
-        self._first_fetch = self._first_fetch or began
-        try:
-            self._chunk = self._feed.read(plan, self._cursor.position)
-        except BaseException as error:
-            if not isinstance(error, FeedlineError):
-                self._feed.recover()
-            raise
-        finally:
-            self._wait_seconds += time.monotonic() - began
-
-
-class _Loop(Iterator[Any]):
-    """One pass. Not a generator, so that `next` after an error tries again, and never looks like the end."""
-
-    __slots__ = ("_left", "_loader", "_plan", "_token")
-
-    def __init__(self, loader: Loader, plan: Plan) -> None:
-        self._loader = loader
-        self._plan = plan
-        self._token = object()
-        self._left: int | None = None  # the loop begins at its first `next`
-
-    def __next__(self) -> Any:
-        loader = self._loader
-        if not self._left or loader._loop is not self._token or loader._taken == len(loader._chunk.data):
-            self._prepare()
-        assert self._left
-        self._left -= 1
-        loader._cursor.advance(self._plan)
-        loader._taken += 1
-        return loader._chunk.data[loader._taken - 1]
-
-    def _prepare(self) -> None:
-        """Have the next step in hand."""
-        loader = self._loader
-        if self._left is None:
-            self._left = loader._begin_loop(self._plan, self._token)
-        if not self._left:
-            raise StopIteration
-        if loader._loop is not self._token:
-            loader._require_open()
-            raise FeedlineError(
-                "this loop cannot go on: another loop has begun on its loader, or seek, set_epoch or "
-                "load_state_dict has moved it; begin a new loop"
-            )
-        if loader._taken == len(loader._chunk.data):
-            loader._fetch(self._plan)
-
-
-class _StepLoop(_Loop):
-    __slots__ = ()
-
-    def __next__(self) -> Step:
-        self._prepare()
-        loader, plan = self._loader, self._plan
-        position = loader._cursor.position
-        valid = loader._chunk.valid.get(loader._taken)
-        if valid is None:
-            valid = np.ones(plan.rows_in_step(position.row), np.bool_)
-        return Step(super().__next__(), valid, position.epoch, plan.step_index(position))
+def _close_feed(handover: Handover) -> None:
+    if handover.feed:
+        handover.feed.close()
 
 
 @dataclass(frozen=True)

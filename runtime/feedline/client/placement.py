@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.client.errand import Errand
-from feedline.client.feed import Feed
+from feedline.client.feed import Feed, FeedWrapper
 from feedline.client.remote import RemoteFeed
 from feedline.client.sharding import misfit
 from feedline.devices.device import Device
 from feedline.devices.executor import OrderedExecutor
 from feedline.devices.nests import arrived, start_moving
 from feedline.errors import DeviceError, FeedlineError
-from feedline.pipeline.plan import Outline, Plan, Position
+from feedline.pipeline.plan import Plan, Position
+from feedline.pipeline.skipping import Skip
 from feedline.wire.layout import Chunk
 
 STEPS_AHEAD = 2
@@ -24,16 +25,18 @@ class _Moving(NamedTuple):
     """A step's data and marks on their way, or the error that stands in their place."""
 
     position: Position
-    outcome: tuple[Any, Any] | FeedlineError
+    outcome: tuple[Any, Any] | FeedlineError | None  # None where a stream's epoch has no step left
+    skips: list[Skip] | None = None
+    ends_epoch: bool = False
 
 
-class DeviceFeed:
+class DeviceFeed(FeedWrapper):
     """Wraps a feed. It starts the copies of the next steps as soon as they have come and there is room."""
 
-    def __init__(self, feed: Feed, device: Device) -> None:
-        self._feed = feed
+    def __init__(self, feed: Feed, device: Device, remote: RemoteFeed | None) -> None:
+        """`remote` is `feed`, or what that draws on."""
+        super().__init__(feed)
         self._device = device
-        remote = feed if isinstance(feed, RemoteFeed) else None
         self._sink = remote.waits.copies.append if remote else None
         # An in-process pipeline's code may run only inside next().
         self._errand: Errand | None = None
@@ -49,9 +52,6 @@ class DeviceFeed:
         self._chunk, self._taken = Chunk(), 0
         self._next: Position | None = None
 
-    def outline(self) -> Outline:
-        return self._feed.outline()
-
     def read(self, plan: Plan, position: Position) -> Chunk:
         with self._lock:
             self._plan = plan
@@ -60,14 +60,14 @@ class DeviceFeed:
             if not self._moving:
                 self._start_next(wait=True)
             step = self._moving.popleft()
-        data, valid = self._arrived(step, plan)
+        chunk = Chunk(skips={0: step.skips} if step.skips else {}, ends_epoch=step.ends_epoch)
+        if step.outcome is not None:
+            chunk.append(*self._arrived(step, plan), stacked=0)
         if self._errand:
             self._errand.kick()
         else:
             self._move_ahead()
-        return Chunk([data], {0: valid})
-
-    poll = read
+        return chunk
 
     def recover(self) -> None:
         with self._lock:
@@ -114,6 +114,11 @@ class DeviceFeed:
             if chunk is None:
                 return False
             self._chunk = chunk
+        skips = self._chunk.skips.get(self._taken)
+        if not self._chunk.data:
+            self._moving.append(_Moving(position, None, skips, ends_epoch=True))
+            self._next = None
+            return True
         data, valid = self._chunk.data[self._taken], self._chunk.valid.get(self._taken)
         # From here only the copy holds the step, so its slot is free as soon as that ends.
         self._chunk.data[self._taken] = None
@@ -122,8 +127,9 @@ class DeviceFeed:
             valid = np.ones(plan.rows_in_step(position.row), np.bool_)
         refusal = misfit(self._device, data, len(valid))
         outcome = refusal or start_moving((data, valid), self._device, self._executor, sink=self._sink)
-        self._moving.append(_Moving(position, outcome))
-        self._next = plan.after(position, 1)
+        ends_epoch = self._chunk.ends_epoch and self._taken == len(self._chunk.data)
+        self._moving.append(_Moving(position, outcome, skips, ends_epoch))
+        self._next = Position(position.epoch + 1, 0) if ends_epoch else plan.after(position, 1)
         return True
 
     def _arrived(self, step: _Moving, plan: Plan) -> tuple[Any, Any]:

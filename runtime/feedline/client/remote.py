@@ -1,115 +1,70 @@
-"""The feed that reads from a service: the threads and the lock around the scheduler."""
+"""The feed that reads from a service: the threads and the lock around a scheduler."""
 
 import logging
 import math
-import secrets
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+
+from feedline.client.crew import CLOSE_SECONDS, Crew, RemoteOptions
 from feedline.client.cursor import Cursor
 from feedline.client.errand import Errand
-from feedline.client.link import Caller, Endpoint, Link
+from feedline.client.feed import Feed
+from feedline.client.lanes.book import Book
+from feedline.client.lanes.exchange import Exchange, stream_key
+from feedline.client.lanes.scheduler import LaneScheduler
+from feedline.client.link import Link
 from feedline.client.membership import Membership
 from feedline.client.ranks import Place
 from feedline.client.scheduler import Scheduler
-from feedline.client.subset import choose_endpoints
 from feedline.client.waits import Waits, waits_trace
-from feedline.devices.names import host_device
-from feedline.errors import (
-    ConfigError,
-    DeviceError,
-    FeedlineError,
-    PipelineChangedError,
-    PipelineError,
-    ProtocolError,
-    ServiceTimeoutError,
-)
-from feedline.pipeline.fingerprint import differences
+from feedline.devices.device import Array
+from feedline.errors import FeedlineError, PipelineError, ProtocolError, ServiceTimeoutError
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.profiler.profiler_pb2 import XSpace
 from feedline.wire import control_pb2 as control
-from feedline.wire import data_pb2 as data
-from feedline.wire.address import Address
-from feedline.wire.buffers import BufferPool
-from feedline.wire.credentials import credentials_for
-from feedline.wire.layout import Chunk
-from feedline.wire.messages import decode_outline, reader_label
-from feedline.wire.refusals import HandshakeError, RefusalLog
+from feedline.wire.layout import Chunk, Delivery
+from feedline.wire.messages import reader_label
 from feedline.wire.rendezvous import RendezvousKey
+from feedline.wire.rpc import DispatcherClient
 
 log = logging.getLogger("feedline")
 
 _TICK_SECONDS = 0.1
 _FIRST_NOTICE_SECONDS = 2.0
 _NOTICE_SECONDS = 30.0
-_CLOSE_SECONDS = 1.0
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class RemoteOptions:
-    service: Address
-    pipeline: str
-    params: str
-    job: str
-    shared_memory: bool
-    timeout: float | None
-    prefetch_bytes: int
-    on_code_change: Literal["warn", "fail"]
-    tls_dir: str
-
-
-class RemoteFeed:
-    def __init__(self, options: RemoteOptions, place: Place, cursor: Cursor) -> None:
-        """The `cursor` is only read, for the dispatcher's status."""
-        self._cursor = cursor
-        self._options = options
-        reader_id = secrets.token_hex(6)
-        device = host_device("worker", place.rank)
-        credentials = credentials_for(options.tls_dir)
-        self._caller = Caller(
-            reader_id,
-            options.pipeline,
-            options.params,
-            device,
-            options.shared_memory,
-            credentials,
-            options.service.host,
-        )
+class RemoteFeed(Crew, Feed):
+    def __init__(self, options: RemoteOptions, place: Place, cursor: Cursor, book: Book) -> None:
+        """The `cursor` is only read, to say where the trainer is."""
+        super().__init__(options, place.rank)
+        self._cursor, self._book = cursor, book
         self._report = control.Reader(
-            id=reader_id,
+            id=self._caller.reader_id,
             job=options.job,
             pipeline=options.pipeline,
             rank=place.rank,
             world_size=place.world_size,
+            device=self._caller.device,
         )
-        self._buffers = BufferPool(spare=8)
-        self._membership = Membership(options.service, credentials, self)
-        self._refusals = RefusalLog()
-
-        # Guards everything below.
-        self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
         self._received_bytes = 0
-        self._scheduler = Scheduler[Link](options.prefetch_bytes)
-        self._links: dict[Endpoint, Link] = {}
-        self._open: set[Link] = set()
-        self._refused_workers: set[str] = set()
-        self._outline: Outline | None = None
-        self._code_versions: set[str] = set()
         self._plan: Plan | None = None
         self._expected: Position | None = None
-        self._fatal: FeedlineError | None = None
-        self._obstacle = f"the dispatcher at {options.service}"
-        self.waits = Waits(reader_label(options.pipeline, reader_id))
+        self.waits = Waits(reader_label(options.pipeline, self._caller.reader_id))
         self.on_arrival: Callable[[], None] = lambda: None
         """Called under the lock when steps come."""
         self._refill = Errand("refill", self._dispatch_locked)
+        # For a stream.
+        self._weaver: Errand | None = None
+        self._exchange: Exchange | None = None
+        self._warned_of_probing = False
         self._membership.start()
 
     # --- The trainer's thread
@@ -131,6 +86,8 @@ class RemoteFeed:
     def _take(self, plan: Plan, position: Position) -> Chunk | None:
         if position != self._expected:
             self._plan, self._expected = plan, None
+            if plan.lanes and plan.reading.world_size > 1 and not (self._exchange or self._fatal):
+                self._start_exchange(plan)
             self._scheduler.restart(plan, position)
             self._expected = position
             self._dispatch()
@@ -148,8 +105,14 @@ class RemoteFeed:
             self._refill.kick()
         else:
             self._dispatch()
-        self._expected = plan.after(position, len(answer.data))
+        self._expected = (
+            Position(position.epoch + 1, 0) if answer.ends_epoch else plan.after(position, len(answer.data))
+        )
         return answer
+
+    def refresh(self) -> None:
+        if self._exchange:
+            self._exchange.refresh()
 
     def recover(self) -> None:
         """After Ctrl-C, which may have fallen between noting a request and sending it."""
@@ -172,8 +135,8 @@ class RemoteFeed:
     def close(self) -> None:
         """Takes no lock, since the garbage collector may call it on any thread, one of ours too."""
         self._membership.stop()
-        if not isinstance(threading.current_thread(), Link | Membership | Errand):
-            self._membership.join(_CLOSE_SECONDS)
+        if not isinstance(threading.current_thread(), Link | Membership | Errand | Exchange):
+            self._membership.join(CLOSE_SECONDS)
 
     def _wait(self, ready: Callable[[], T | None]) -> T:
         began, result = time.monotonic(), None
@@ -223,11 +186,17 @@ class RemoteFeed:
                 link.ask(request, self._plan.reading)
         for link in self._scheduler.drained():
             link.hang_up()
+        if self._weaver:
+            self._weaver.kick()
+        if isinstance(self._scheduler, LaneScheduler) and self._scheduler.probing > self._warned_of_probing:
+            self._warned_of_probing = True
+            log.warning(
+                "the dispatcher has no news of the other ranks' lanes, so to end the epoch with them, "
+                "Feedline has the workers run those lanes again, which is slower"
+            )
 
-    def _fail(self, error: FeedlineError) -> None:
-        """Nothing more can be read, so hang up on everybody."""
-        self._fatal = self._fatal or error
-        self._membership.stop()
+    def _react(self) -> None:
+        self._dispatch()
         self._changed.notify_all()
 
     # --- The membership's thread
@@ -240,7 +209,7 @@ class RemoteFeed:
             report.parallelism = self._scheduler.parallelism
             report.epoch, report.row = self._cursor.position
             report.totals.steps, report.totals.wait_seconds = self._cursor.steps, self.waits.seconds
-            report.totals.bytes = self._received_bytes
+            report.totals.bytes, report.totals.skipped = self._received_bytes, self._cursor.skipped
             report.totals.held_up_seconds = self.waits.held_up_seconds
             return report
 
@@ -250,132 +219,77 @@ class RemoteFeed:
         report = self._report
         place = f"{report.job} rank {report.rank}".strip()
         return waits_trace(
-            f"reader {reader_label(report.pipeline, report.id)}, {place}", waits, overflowed, start_ns
+            f"reader {reader_label(report.pipeline, report.id)}, {place}, {report.device}",
+            waits,
+            overflowed,
+            start_ns,
         )
 
-    def on_listing(self, listing: control.Listing, settled: bool) -> None:
-        name, service = self._options.pipeline, self._options.service
-        wanted = choose_endpoints(listing.workers, self._report.id, service.host)
-        with self._lock:
-            if not wanted:
-                self._obstacle = f"a worker that offers {name!r}: the dispatcher at {service} has none"
-                if listing.pipelines and settled and self._outline is None:
-                    offered = ", ".join(listing.pipelines)
-                    self._fail(ConfigError(f"{service} has no pipeline named {name!r}; it offers: {offered}"))
-            for endpoint in wanted:
-                if endpoint not in self._links:
-                    self._obstacle = f"the worker at {endpoint.address} to open {name!r}"
-                    link = self._links[endpoint] = Link(endpoint, self._caller, self._buffers, self)
-                    link.start()
-            # A dispatcher that has just started does not know everybody yet.
-            for endpoint in self._links.keys() - set(wanted) if settled else ():
-                # An unlisted worker that still answers is better than none.
-                if wanted or self._links[endpoint] not in self._open:
-                    self._retire(self._links.pop(endpoint))
-            self._dispatch()
-
-    def on_dispatcher_error(self, error: FeedlineError) -> None:
-        with self._lock:
-            self._obstacle = f"the dispatcher: {error}"
-            if isinstance(error, ProtocolError | HandshakeError) and self._outline is None:
-                self._fail(error)
-            elif isinstance(error, HandshakeError):
-                self._refusals.warn(f"Feedline has {error}")
-
     def on_stop(self) -> None:
-        with self._lock:
-            self._fail(FeedlineError("the loader is closed"))
-            self._scheduler.abandon()
-            self._refill.stop()
-            links = {*self._links.values(), *self._open}
-        for link in links:
-            link.retire()
-            link.hang_up()
-        deadline = time.monotonic() + _CLOSE_SECONDS / 2
-        for link in links:
-            link.join(max(0.0, deadline - time.monotonic()))
-        self._buffers.clear()
-
-    def _retire(self, link: Link) -> None:
-        link.retire()
-        if link in self._open:
-            self._scheduler.drain(link)
-        else:
-            link.hang_up()
+        super().on_stop()
+        for helper in (self._refill, self._weaver, self._exchange):
+            if helper:
+                helper.stop()
+        if self._exchange:
+            self._exchange.join(CLOSE_SECONDS / 2)
 
     # --- The links' threads
 
-    def on_open(self, link: Link, welcome: data.Welcome) -> None:
-        outline = decode_outline(welcome.outline)
-        with self._lock:
-            self._outline = self._outline or outline
-            self._require_same_pipeline(self._outline, outline, welcome.code_version, link.endpoint)
-            self._open.add(link)
-            self._scheduler.add(link, link.endpoint.worker_id, time.monotonic())
-            self._dispatch()
-            self._changed.notify_all()
+    def _on_first_outline(self, outline: Outline) -> None:
+        if outline.lanes and not self._fatal:
+            self._report.lanes = max(1, outline.lanes // self._report.world_size)
+            self._scheduler = LaneScheduler(self._options.prefetch_bytes, self._book, self._report.lanes)
+            self._weaver = Errand("weave", self._weave, urgent=True)
 
-    def _require_same_pipeline(self, ours: Outline, theirs: Outline, code: str, endpoint: Endpoint) -> None:
-        subject = f"the pipeline {self._options.pipeline!r} on worker {endpoint.worker_id}"
-        if changed := differences(ours.facts(), theirs.facts()):
-            raise PipelineChangedError(f"{subject} is not the one that this reader began with: {changed}")
-        if self._code_versions and code not in self._code_versions:
-            news = f"{subject} has other code or args (version {code}) than this reader has been reading"
-            if self._options.on_code_change == "fail":
-                raise PipelineChangedError(news)
-            log.warning("%s; the order of records is the same, but their bytes may differ", news)
-        self._code_versions.add(code)
-
-    def on_steps(self, link: Link, key: RendezvousKey, chunk: Chunk, last: bool) -> None:
+    def on_steps(self, link: Link, key: RendezvousKey, delivery: Delivery, last: bool) -> None:
         with self._lock:
-            if self._scheduler.due(link) not in (None, (key.frame, key.iteration)):
+            scheduler, now = self._scheduler, time.monotonic()
+            if scheduler.due(link) not in (None, (key.frame, key.iteration)):
                 raise ProtocolError(f"the transfer {key} holds other steps than were asked for")
-            self._scheduler.answer(link, key.step_id, chunk, last, time.monotonic())
-            self.on_arrival()
-            self._dispatch()
-            self._changed.notify_all()
+            if isinstance(scheduler, Scheduler):
+                scheduler.answer(link, key.step_id, delivery.chunk(), last, now)
+                self.on_arrival()
+                self._react()
+            elif isinstance(scheduler, LaneScheduler):
+                scheduler.answer(link, key.step_id, delivery, last, now)
+                self._dispatch()
 
-    def on_failure(self, link: Link, key: RendezvousKey, error: FeedlineError) -> None:
-        with self._lock:
-            self._scheduler.fail(link, key.step_id, error, time.monotonic())
-            self._changed.notify_all()
+    # --- A stream's threads
 
-    def on_started(self, link: Link, key: RendezvousKey) -> None:
-        with self._lock:
-            self._scheduler.started(link, key.step_id)
-
-    def on_go_away(self, link: Link) -> None:
-        with self._lock:
-            self._scheduler.drain(link)
-            self._dispatch()
-
-    def on_close(self, link: Link, error: Exception) -> None:
-        with self._lock:
-            self._open.discard(link)
-            self._scheduler.lose(link)
-            # Once a worker has served this pipeline, another's refusal is that worker's problem.
-            refused = (
-                isinstance(error, ConfigError | DeviceError | PipelineError | ProtocolError)
-                and self._outline is None
-            )
-            if isinstance(error, HandshakeError):
-                self._on_refusal(link.endpoint, error)
-            elif isinstance(error, FeedlineError) and (refused or isinstance(error, PipelineChangedError)):
-                self._fail(error)
-            elif not link.retired:
-                self._obstacle = f"a worker: the one at {link.endpoint.address} failed ({error})"
-                level = logging.DEBUG if isinstance(error, OSError) else logging.WARNING
-                log.log(level, "Feedline lost the worker %s: %s", link.endpoint.worker_id, error)
-            self._dispatch()
-            self._changed.notify_all()
-
-    def _on_refusal(self, endpoint: Endpoint, reason: HandshakeError) -> None:
-        """Fatal if no worker has ever served or is left to try. Later on, a renewal may be on its way."""
-        error = HandshakeError(f"no connection with the worker at {endpoint.address}: {reason}")
-        self._obstacle = f"a worker: {error}"
-        if self._outline is None:
-            self._refused_workers.add(endpoint.worker_id)
-            if all(each.worker_id in self._refused_workers for each in self._links):
-                self._fail(error)
+    def _weave(self) -> None:
+        """Joins the lanes' blocks ahead of the trainer, and outside the lock, since that copies them."""
+        scheduler = self._scheduler
+        assert isinstance(scheduler, LaneScheduler)
+        while True:
+            with self._lock:
+                cut = scheduler.cut()
+            if cut is None:
                 return
-        self._refusals.warn(f"Feedline has {error}")
+            woven, cut.weft = cut.weft.weave(self._allocate) if cut.weft else [], None
+            with self._lock:
+                cut.outcomes += woven
+                self.on_arrival()
+                self._changed.notify_all()
+            del cut, woven  # the trainer decides how long they live
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.ndarray(shape, dtype, self._buffers.acquire(math.prod(shape) * dtype.itemsize))
+
+    def _start_exchange(self, plan: Plan) -> None:
+        options = self._options
+        key = stream_key(plan, options.pipeline, options.params, self._code_versions[0])
+        client = DispatcherClient(options.service, self._caller.credentials)
+        self._exchange = Exchange(
+            client, key, plan, self._book, self._cursor, self._is_starving, self._on_news
+        )
+        self._exchange.start()
+
+    def _is_starving(self) -> bool:
+        with self._lock:
+            return isinstance(self._scheduler, LaneScheduler) and self._scheduler.starving
+
+    def _on_news(self, contradiction: PipelineError | None) -> None:
+        with self._lock:
+            if contradiction:
+                self._fail(contradiction)
+            self._dispatch()

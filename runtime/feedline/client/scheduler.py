@@ -1,43 +1,45 @@
-"""Decides which worker computes which steps, and puts the answers in order.
+"""Decides which worker computes which of an indexed pipeline's steps, and puts the answers in order.
 
-There is no I/O, clock or thread here: events come in with their time, and requests come out. A *peer* is one
-connection to one process of a worker. A *run* is some consecutive steps, asked of one peer at a time unless
-that peer goes quiet. Since any peer computes the same bytes, asking twice is always safe.
+There is no I/O, clock or thread here: events come in with their time, and requests come out. A *run* is some
+consecutive steps, asked of one peer at a time unless that peer goes quiet. Since any peer computes the same
+bytes, asking twice is always safe.
 """
 
 import math
 from collections import deque
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
-from feedline.errors import FeedlineError, ProtocolError, WorkerCrashError
-from feedline.pipeline.executor import BLOCK_BYTES, Counter
+from feedline.client.peers import (
+    CRASHES_BEFORE_ERROR,
+    LOSSES_BEFORE_ISOLATION,
+    MAX_RUN_STEPS,
+    RUN_SECONDS,
+    Key,
+    Peer,
+    Pool,
+    Request,
+    blend,
+)
+from feedline.errors import FeedlineError, ProtocolError
+from feedline.pipeline.block import BLOCK_BYTES
 from feedline.pipeline.plan import Plan, Position
 from feedline.wire.layout import Chunk
 
 REQUESTS_IN_FLIGHT = 3
 RUNS_AHEAD_PER_PEER = REQUESTS_IN_FLIGHT + 1
-RUN_SECONDS = 0.05
-MAX_RUN_STEPS = 4096
-MIN_PATIENCE_SECONDS = 1.0
-LOSSES_BEFORE_ISOLATION = 2
-CRASHES_BEFORE_ERROR = 3
 
 # Until an answer shows how large a step is, the byte budget cannot protect us.
 _BLIND_RUNS = 8
-_PATIENCE_IN_GAPS = 4
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(eq=False)
 class _Run:
+    plan: Plan
     start: Position
     steps: int
     received: int = 0
     answers: deque[Chunk | FeedlineError] = field(default_factory=deque)
-    requests: set["Request"] = field(default_factory=set)
+    requests: set["RunRequest"] = field(default_factory=set)
     losses: int = 0
     crashes: int = 0
     abandoned: bool = False
@@ -47,58 +49,39 @@ class _Run:
         return self.received < self.steps and not self.abandoned
 
 
-@dataclass(eq=False)
-class _Peer:
-    worker: str
-    heard: float
-    requests: deque["Request"] = field(default_factory=deque)
-    seconds_per_step: float | None = None
-    last_step_id: int = 0
-    draining: bool = False
-
-
-@dataclass(eq=False)
-class Request:
-    step_id: int
-    start: Position
-    steps: int
-    isolate: bool
-    peer: _Peer
+@dataclass(eq=False, kw_only=True)
+class RunRequest(Request):
+    peer: "Peer[RunRequest]"
     run: _Run
     # The part of the run that is still to come.
     next: int
     end: int
-    started: bool = False
 
     @property
     def useful(self) -> bool:
         return self.run.wanted and self.run.received < self.end
 
+    @property
+    def due(self) -> Position:
+        return self.run.plan.after(self.run.start, self.next)
 
-class Scheduler(Generic[Key]):
+
+class Scheduler(Pool[Key, RunRequest]):
     def __init__(self, byte_budget: int) -> None:
-        self._byte_budget = byte_budget
-        self._peers: dict[Key, _Peer] = {}
+        super().__init__(byte_budget)
         self._window: deque[_Run] = deque()
         self._plan: Plan
         self._frontier: Position | None = None  # where the next new run begins
         self._reading_epoch = 0
-        self._step_ids = Counter(1)
         self._step_bytes: float | None = None
-        self._usual_gap = 0.0  # between two answers of a busy peer
-        self.buffered_bytes = 0
-        self.retried_runs = 0
-        self.late_answers = 0
 
     # --- The trainer
 
     def restart(self, plan: Plan, position: Position) -> None:
-        """Forget what was fetched, and fetch from `position`."""
         self.abandon()
         self._plan, self._frontier, self._reading_epoch = plan, position, position.epoch
 
     def abandon(self) -> None:
-        """Forget what was fetched, and fetch no more."""
         for run in self._window:
             run.abandoned = True
             run.answers.clear()
@@ -107,7 +90,6 @@ class Scheduler(Generic[Key]):
         self.buffered_bytes = 0
 
     def take(self) -> Chunk | FeedlineError | None:
-        """The next steps in order, or the error in their place, if either has arrived."""
         if not self._window or not (run := self._window[0]).answers:
             return None
         answer = run.answers.popleft()
@@ -120,26 +102,9 @@ class Scheduler(Generic[Key]):
 
     @property
     def parallelism(self) -> int:
-        """How many peers can be at work for us at once."""
         return min(len(self._peers), math.ceil(self._byte_budget / (self._step_bytes or 1)))
 
     # --- Peers
-
-    def add(self, key: Key, worker: str, now: float) -> None:
-        self._peers[key] = _Peer(worker, now)
-
-    def drain(self, key: Key) -> None:
-        """Ask this peer for nothing more."""
-        if key in self._peers:
-            self._peers[key].draining = True
-
-    def drained(self) -> list[Key]:
-        """Draining peers that owe nothing that is still needed."""
-        return [
-            key
-            for key, peer in self._peers.items()
-            if peer.draining and not any(request.useful for request in peer.requests)
-        ]
 
     def lose(self, key: Key) -> None:
         peer = self._peers.pop(key, None)
@@ -154,10 +119,7 @@ class Scheduler(Generic[Key]):
             run.losses += 1
             run.crashes += first.started
             if run.crashes >= CRASHES_BEFORE_ERROR:
-                self._end_with(run, self._crash_error(run))
-
-    def started(self, key: Key, step_id: int) -> None:
-        self._answered_request(key, step_id).started = True
+                self._end_with(run, self._crash_error(run.plan, run.plan.after(run.start, run.received)))
 
     def answer(self, key: Key, step_id: int, chunk: Chunk, last: bool, now: float) -> None:
         request, steps = self._answered_request(key, step_id), len(chunk.data)
@@ -165,7 +127,7 @@ class Scheduler(Generic[Key]):
         if not 0 < steps <= request.end - request.next:
             raise ProtocolError(f"the worker sent {steps} steps where {request.end - request.next} were due")
         gap, peer.heard = now - peer.heard, now
-        peer.seconds_per_step = _blend(peer.seconds_per_step, gap / steps)
+        peer.seconds_per_step = blend(peer.seconds_per_step, gap / steps)
         # Quick to rise and slow to fall, as the budget depends on it.
         self._step_bytes = max(chunk.nbytes / steps, 0.9 * (self._step_bytes or 1))
 
@@ -177,7 +139,7 @@ class Scheduler(Generic[Key]):
             run.received, run.crashes = request.next, 0
             self.buffered_bytes += chunk.nbytes
             # Not from late duplicates: one thawed worker would make us patient with all.
-            self._usual_gap = _blend(self._usual_gap or None, gap)
+            self._usual_gap = blend(self._usual_gap or None, gap)
         elif not run.abandoned:
             self.late_answers += 1
         if last:
@@ -192,11 +154,10 @@ class Scheduler(Generic[Key]):
 
     # --- Decisions
 
-    def assign(self, now: float) -> list[tuple[Key, Request]]:
-        """What to ask for now. Call it after every event, and now and then while waiting."""
+    def assign(self, now: float) -> list[tuple[Key, RunRequest]]:
         if self._frontier is None:
             return []
-        asked: list[tuple[Key, Request]] = []
+        asked: list[tuple[Key, RunRequest]] = []
         free = self._free_peers(now)
         committed = self.buffered_bytes + (self._step_bytes or 0) * sum(
             request.end - request.next for run in self._window for request in run.requests
@@ -231,11 +192,6 @@ class Scheduler(Generic[Key]):
                 free[key] = depth
         return free
 
-    def _is_overdue(self, peer: _Peer, now: float, copies: int = 1) -> bool:
-        # Patience doubles with each copy, or one honestly slow step would occupy the whole pool.
-        patience = max(MIN_PATIENCE_SECONDS, _PATIENCE_IN_GAPS * self._usual_gap) * (1 << (copies - 1))
-        return now - peer.heard > patience
-
     def _needs_peer(self, run: _Run, now: float) -> bool:
         holders = [request.peer for request in run.requests if request.useful]
         return all(self._is_overdue(peer, now, len(holders)) for peer in holders)
@@ -252,7 +208,7 @@ class Scheduler(Generic[Key]):
         candidates = (key for key in free if not (alone and self._peers[key].requests))
         return min(candidates, key=preference, default=None)
 
-    def _new_run(self, peer: _Peer) -> _Run | None:
+    def _new_run(self, peer: Peer[RunRequest]) -> _Run | None:
         start = self._frontier
         assert start is not None
         room = RUNS_AHEAD_PER_PEER * len(self._peers) if self._step_bytes else _BLIND_RUNS
@@ -260,12 +216,12 @@ class Scheduler(Generic[Key]):
         too_far = start.epoch > self._reading_epoch + 1 and not self._plan.reading.repeat
         if len(self._window) >= room or too_far:
             return None
-        run = _Run(start, min(self._run_length(peer), self._plan.steps_from(start.row)))
+        run = _Run(self._plan, start, min(self._run_length(peer), self._plan.steps_from(start.row)))
         self._frontier = self._plan.after(start, run.steps)
         self._window.append(run)
         return run
 
-    def _run_length(self, peer: _Peer) -> int:
+    def _run_length(self, peer: Peer[RunRequest]) -> int:
         """Enough steps to spread a request's cost, and few enough that losing them costs little."""
         if peer.seconds_per_step is None or self._step_bytes is None:
             return 1
@@ -273,53 +229,31 @@ class Scheduler(Generic[Key]):
         by_time = int(RUN_SECONDS / max(peer.seconds_per_step, 1e-9))
         return max(1, min(by_size, by_time, MAX_RUN_STEPS))
 
-    def _ask(self, peer: _Peer, run: _Run, now: float) -> Request:
+    def _ask(self, peer: Peer[RunRequest], run: _Run, now: float) -> RunRequest:
         isolate = run.losses >= LOSSES_BEFORE_ISOLATION
         steps = 1 if isolate else run.steps - run.received
         start = self._plan.after(run.start, run.received)
-        request = Request(
-            self._step_ids.take(), start, steps, isolate, peer, run, run.received, run.received + steps
+        request = RunRequest(
+            step_id=self._step_ids.take(),
+            start=start,
+            steps=steps,
+            isolate=isolate,
+            peer=peer,
+            run=run,
+            next=run.received,
+            end=run.received + steps,
         )
         self.retried_runs += bool(run.requests or run.losses)
-        if not peer.requests:
-            peer.heard = now
-        peer.last_step_id = request.step_id
-        peer.requests.append(request)
+        peer.enqueue(request, now)
         run.requests.add(request)
         return request
 
     # --- Bookkeeping
 
-    def due(self, key: Key) -> Position | None:
-        """Where this peer's next answer must begin, unless the trainer has since moved."""
-        requests = self._peers[key].requests
-        if not requests or requests[0].run.abandoned:
-            return None
-        return self._plan.after(requests[0].run.start, requests[0].next)
-
-    def _answered_request(self, key: Key, step_id: int) -> Request:
-        requests = self._peers[key].requests
-        if not requests or requests[0].step_id != step_id:
-            raise ProtocolError(f"the worker answered step id {step_id}, which was not due")
-        return requests[0]
-
-    def _retire(self, request: Request) -> None:
+    def _retire(self, request: RunRequest) -> None:
         request.peer.requests.popleft()
         request.run.requests.discard(request)
 
     def _end_with(self, run: _Run, error: FeedlineError) -> None:
         run.answers.append(error)
         run.received = run.steps
-
-    def _crash_error(self, run: _Run) -> WorkerCrashError:
-        plan = self._plan
-        position = plan.after(run.start, run.received)
-        return WorkerCrashError(
-            f"step {plan.step_index(position)} of epoch {position.epoch} (rank {plan.reading.rank} of "
-            f"{plan.reading.world_size}, from global row {position.row}) killed the worker's process each of "
-            f"the {run.crashes} times that it ran alone; the workers' logs say how they died"
-        )
-
-
-def _blend(average: float | None, value: float) -> float:
-    return value if average is None else 0.6 * average + 0.4 * value

@@ -28,6 +28,10 @@ def require_fit(device: Device, plan: Plan) -> None:
         raise ConfigError(
             f"the global batch size {plan.batch} is not a multiple of the {shards} shards of its rows"
         )
+    if plan.outline.tail == "keep" and not reading.repeat and plan.lanes and shards > 1:
+        raise ConfigError(
+            f'a stream ends in short batches, which {shards} shards cannot share; use tail="pad" or "drop"'
+        )
     if plan.outline.tail == "keep" and not reading.repeat and plan.rows % shards:
         raise ConfigError(
             f"the last batch has {plan.rows % plan.batch} rows, which {shards} shards cannot share; "

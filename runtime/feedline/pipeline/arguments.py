@@ -33,3 +33,8 @@ def split_entrypoint(spec: str) -> tuple[str, str]:
     if not all(part.isidentifier() for part in (*module.split("."), *function.split("."))):
         raise ConfigError(f"an entrypoint is MODULE:FUNCTION, such as pipelines:train, not {spec!r}")
     return module, function
+
+
+def nearest(choices: list[int], wanted: int) -> str:
+    """The two of `choices` that come closest, for an error to suggest."""
+    return " or ".join(map(str, sorted(sorted(choices, key=lambda choice: abs(choice - wanted))[:2])))

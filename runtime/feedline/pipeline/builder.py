@@ -1,6 +1,7 @@
 """The pipeline that users describe. Building one reads no record."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -9,50 +10,121 @@ from numpy.typing import ArrayLike
 
 from feedline.devices.lookup import find_device, local_name
 from feedline.errors import ConfigError
-from feedline.pipeline.arguments import require_choice, whole_number
+from feedline.pipeline.arguments import MAX_COUNT, nearest, require_choice, whole_number
+from feedline.pipeline.fingerprint import Fingerprint
+from feedline.pipeline.generated import Generated
+from feedline.pipeline.keys import ORDER_VERSION
+from feedline.pipeline.mixture import Mixture
 from feedline.pipeline.observer import COLLATE
 from feedline.pipeline.order import Order, Sampler
-from feedline.pipeline.plan import Outline, Tail
-from feedline.pipeline.sources import Source, open_source
-from feedline.pipeline.stages import Batching, Move, Stage
+from feedline.pipeline.plan import MAX_LANES, Outline, Tail
+from feedline.pipeline.shards import Shards
+from feedline.pipeline.skipping import MAX_ERRORS, OnError, skip_limit
+from feedline.pipeline.sources import Source
+from feedline.pipeline.stages import Batching, Move, Packing, RecordStage, Shuffling, Stage, is_one_for_one
+
+DEFAULT_WINDOW = 4096
+MOST_DEFAULT_LANES = 64
 
 
-def source(obj: Any, *, pure: bool = False) -> "Pipeline":
-    """Begin a pipeline over anything with `__len__` and `__getitem__`, or over a dict of arrays.
+def from_source(source: Source, skip_limit: int | None = None) -> "Pipeline":
+    return Pipeline(source, Order(source.size), skip_limit)
 
-    `pure=True` says that reading a record draws from no global random generator and reuses no buffer. It
-    saves seeding those generators, and lets a batch be read with `__getitems__`.
-    """
-    opened = open_source(obj, pure)
-    return Pipeline(opened, Order(opened.size))
+
+def from_shards(shards: Shards | Generated, skip_limit: int | None = None) -> "Pipeline":
+    return Pipeline(shards, Order(0), skip_limit)
+
+
+def from_mixture(mixture: Mixture) -> "Pipeline":
+    return Pipeline(mixture, Order(mixture.rows() if mixture.indexed else 0))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pipeline:
-    """An immutable recipe for batches. Start one with `source`; each method returns a new pipeline."""
+    """An immutable recipe for batches. Start one with a source; each method returns a new pipeline."""
 
-    source: Source
+    source: Source | Shards | Generated | Mixture
     order: Order
-    record_stages: tuple[Stage, ...] = ()
+    skip_limit: int | None = None  # the source's
+    window: int = 0  # of the shuffle over a stream's source
+    record_stages: tuple[RecordStage, ...] = ()
     batching: Batching | None = None
     batch_stages: tuple[Stage, ...] = ()
 
-    def shuffle(self) -> "Pipeline":
-        """Visit the records in a new order each epoch, chosen by the loader's seed."""
+    # --- Building
+
+    def shuffle(self, window: int | None = None) -> "Pipeline":
+        """Visit the records in a new order each epoch, chosen by the loader's seed.
+
+        An indexed source is shuffled whole. A stream gets a new order of shards, and its lanes shuffle
+        `window` records between them at a time, as they do with the rows of `flat_map` or `pack`.
+        """
         self._require_unbatched("shuffle")
-        return replace(self, order=replace(self.order, shuffled=True))
+        size = DEFAULT_WINDOW if window is None else whole_number("shuffle's window", window, 1, 1 << 32)
+        stages, source = list(self.record_stages), self.source
+        # It commutes with map and filter, so it goes before them, where there is less to hold and replay.
+        last = max((index for index, stage in enumerate(stages) if _makes_rows(stage)), default=None)
+        if last is not None and not (isinstance(stages[last], Shuffling) and window is None):
+            stages[last + (not isinstance(stages[last], Shuffling)) : last + 1] = [Shuffling(size)]
+        shuffled = replace(self, record_stages=tuple(stages))
+        if isinstance(source, Mixture):
+            # Its own order is what keeps the weights.
+            parts = {name: part.shuffle(window) for name, part in source.parts.items()}
+            return replace(shuffled, source=Mixture(parts, source.schedule, source.until))
+        if last is None and not isinstance(source, Source) and not (self.window and window is None):
+            shuffled = replace(shuffled, window=size)
+        return replace(shuffled, order=replace(self.order, shuffled=True))
 
     def sample(self, weights: ArrayLike, count: int) -> "Pipeline":
         """Make an epoch `count` draws with replacement. `weights[i]` belongs to the source's record `i`."""
         self._require_unbatched("sample")
+        if not (self.indexed and isinstance(self.source, Source)):
+            raise ConfigError("sample needs an indexed source, before any mix, filter, flat_map or pack")
         if self.order.sampler:
             raise ConfigError("a pipeline can sample only once")
         sampler = Sampler(weights, whole_number("sample's count", count), self.order.records)
         return replace(self, order=replace(self.order, sampler=sampler))
 
-    def map(self, fn: Callable[[Any], Any], *, pure: bool = False) -> "Pipeline":
-        """Apply `fn` to each record, or after `batch` to each rank's part of a batch."""
-        return self._then(Stage("map", fn, pure))
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        on_error: OnError = "raise",
+        max_errors: int = MAX_ERRORS,
+        pure: bool = False,
+    ) -> "Pipeline":
+        """Apply `fn` to each record, or after `batch` to each rank's or lane's part of a batch.
+
+        With `on_error="skip"`, a record for which `fn` raises is passed over, up to `max_errors` times for
+        each reader and epoch.
+        """
+        limit = skip_limit(on_error, max_errors)
+        if limit is not None:
+            self._require_unbatched('map with on_error="skip"')
+        return self._then(Stage("map", fn, pure, skip_limit=limit))
+
+    def filter(self, fn: Callable[[Any], Any], *, pure: bool = False) -> "Pipeline":
+        """Keep the records for which `fn` is true. The pipeline becomes a stream."""
+        self._require_unbatched("filter")
+        return self._then(Stage("filter", fn, pure))
+
+    def flat_map(self, fn: Callable[[Any], Iterable[Any]], *, pure: bool = False) -> "Pipeline":
+        """Replace each record by the rows that `fn` returns or yields. The pipeline becomes a stream."""
+        self._require_unbatched("flat_map")
+        return self._then(Stage("flat_map", fn, pure))
+
+    def pack(self, length: int, *, pad_id: int = 0) -> "Pipeline":
+        """Lay documents end to end in rows of `tokens`, `segment_ids` and `positions`, each `length` long.
+
+        A document is a sequence of integers, or a dict with one under `tokens` or `input_ids`. Segments
+        count from 1 in each row, with 0 for padding, and positions from 0 in each segment.
+        """
+        self._require_unbatched("pack")
+        packing = Packing(
+            whole_number("pack's length", length, 1, 1 << 28),
+            whole_number("pad_id", pad_id, -(2**31), 2**31 - 1),
+        )
+        return replace(self, record_stages=(*self.record_stages, packing))
 
     def random_map(self, fn: Callable[[Any, np.random.Generator], Any], *, pure: bool = False) -> "Pipeline":
         """Like `map`, with a second argument: a generator keyed to the seed, epoch, stage and record."""
@@ -77,12 +149,14 @@ class Pipeline:
         tail: Tail = "keep",
         mask: str | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
+        lanes: int | None = None,
     ) -> "Pipeline":
         """Group records into global batches of `size`, which the ranks share equally.
 
         `tail` says what becomes of a short last batch: `keep` delivers it, `drop` leaves it out, and `pad`
         fills it with real rows marked invalid. `mask` names a field of the batch that gets those marks.
         `collate` turns a rank's list of records into its batch, in place of stacking.
+        A stream is read in `lanes`, each of which gives and collates an equal block of every batch.
         """
         if self.batching:
             raise ConfigError("a pipeline can batch only once")
@@ -92,25 +166,62 @@ class Pipeline:
         if mask and collate is list:
             raise ConfigError("mask needs a dict and collate=list gives a list; read loader.steps() instead")
         collator = None if collate is None else Stage("collate", collate, pure=collate is list)
-        return replace(self, batching=Batching(whole_number("the batch size", size, 1), tail, mask, collator))
+        size = whole_number("the batch size", size, 1)
+        return replace(self, batching=Batching(size, tail, mask, collator, _choose_lanes(size, lanes)))
+
+    # --- What it is
+
+    @property
+    def indexed(self) -> bool:
+        """Whether any row can be computed from its position alone. Otherwise it is a stream."""
+        source = self.source
+        has_index = source.indexed if isinstance(source, Mixture) else isinstance(source, Source)
+        return has_index and all(map(is_one_for_one, self.record_stages))
+
+    @property
+    def leading_stages(self) -> list[Stage]:
+        """Those that come before any that changes the number of rows."""
+        leading = itertools.takewhile(is_one_for_one, self.record_stages)
+        return [stage for stage in leading if isinstance(stage, Stage)]
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        """Every function of the user's, in the order that they run."""
+        """Every function of the user's, in the order that they run. A mix's sources have their own."""
         collate = (self.batching.collate,) if self.batching and self.batching.collate else ()
-        return self.record_stages + collate + self.batch_stages
+        return (
+            *(each for each in self.record_stages if isinstance(each, Stage)),
+            *collate,
+            *self.batch_stages,
+        )
 
     @property
     def stage_names(self) -> list[str]:
         """The source, the stages and collate, as errors, costs and traces name them."""
-        names = [self.source.name, *(stage.name for stage in self.record_stages)]
+        names = [name for part in self._parts for name in part.stage_names] + [self.source.name]
+        names += [stage.name for stage in self.record_stages if not isinstance(stage, Shuffling)]
         if self.batching:
             names.append(self.batching.collate.name if self.batching.collate else COLLATE)
-        return names + [stage.name for stage in self.batch_stages]
+        return list(dict.fromkeys(names + [stage.name for stage in self.batch_stages]))
+
+    @property
+    def definitions(self) -> Iterator[Any]:
+        """The classes and functions that the user wrote."""
+        for part in self._parts:
+            yield from part.definitions
+        if isinstance(self.source, Source):
+            yield type(self.source.dataset)
+        elif isinstance(self.source, Generated):
+            yield self.source.definition
+        yield from (stage.target for stage in self.stages)
 
     @property
     def pure(self) -> bool:
         return self.source.pure and all(stage.pure for stage in self.stages)
+
+    @property
+    def skips(self) -> bool:
+        limits = (self.skip_limit, *(stage.skip_limit for stage in self.stages))
+        return any(limit is not None for limit in limits) or any(part.skips for part in self._parts)
 
     def require_devices(self) -> None:
         """Raise now, and say what is missing, if a stage's GPU is not to be had."""
@@ -118,11 +229,25 @@ class Pipeline:
             if stage.gpu:
                 find_device(stage.gpu)
 
+    def identity(self) -> Fingerprint:
+        """The whole fingerprint, as a mix needs it of its sources."""
+        outline = Outline(self._fingerprint(), 0, None, "keep", None, phases=self._phases())
+        return {part: value for part, value in outline.order_until(MAX_COUNT).items() if part != "version"}
+
     def outline(self) -> Outline:
-        fingerprint, rows = self.order.fingerprint(), self.order.rows
-        if self.batching is None:
-            return Outline(fingerprint, rows, None, "keep", None)
-        return Outline(fingerprint, rows, self.batching.size, self.batching.tail, self.batching.mask)
+        batching, order = self.batching or Batching(0, "keep", None, None, 1), self._fingerprint()
+        lanes = 0 if self.indexed else batching.lanes
+        if lanes:
+            order |= {
+                "lanes": lanes,
+                "batch size": batching.size or None,
+                "drops the tail": batching.tail == "drop",
+            }
+        ragged = bool(batching.collate and batching.collate.function is list and not self.batch_stages)
+        rows, size = 0 if lanes else self.order.rows, batching.size or None
+        return Outline(
+            order, rows, size, batching.tail, batching.mask, lanes, ragged, self.skips, self._phases()
+        )
 
     def __repr__(self) -> str:
         names = [self.source.name]
@@ -131,7 +256,29 @@ class Pipeline:
         names += [stage.name for stage in self.record_stages]
         names += [f"batch({self.batching.size})"] if self.batching else []
         names += [stage.name for stage in self.batch_stages]
-        return f"<Pipeline of {self.order.rows} rows: {' -> '.join(names)}>"
+        extent = f"of {self.order.rows} rows" if self.indexed else "that streams"
+        return f"<Pipeline {extent}: {' -> '.join(names)}>"
+
+    # --- Internals
+
+    @property
+    def _parts(self) -> Iterable["Pipeline"]:
+        return self.source.parts.values() if isinstance(self.source, Mixture) else ()
+
+    def _phases(self) -> tuple[tuple[int, Fingerprint], ...]:
+        return tuple(self.source.phases()) if isinstance(self.source, Mixture) else ()
+
+    def _fingerprint(self) -> dict[str, str | int | bool | None]:
+        source = self.source
+        parts: Mapping[str, str | int | bool | None] = {}
+        if isinstance(source, Source):
+            parts = self.order.fingerprint()
+        elif not isinstance(source, Mixture):
+            parts = {"shuffle": self.order.shuffled, "shuffle window": self.window}
+        fingerprint = {"version": ORDER_VERSION, **parts, **source.fingerprint()}
+        # Without the suffix that tells namesakes apart, which a new map could change.
+        counting = [stage.name.partition("#")[0] for stage in self.record_stages if not is_one_for_one(stage)]
+        return fingerprint | ({"stages that change the count": ", ".join(counting)} if counting else {})
 
     def _then(self, stage: Stage) -> "Pipeline":
         if namesakes := sum(name.partition("#")[0] == stage.name for name in self.stage_names):
@@ -147,3 +294,20 @@ class Pipeline:
     def _require_unbatched(self, method: str) -> None:
         if self.batching:
             raise ConfigError(f"{method} must come before batch")
+
+
+def _makes_rows(stage: RecordStage) -> bool:
+    return not isinstance(stage, Stage) or stage.kind == "flat_map"
+
+
+def _choose_lanes(batch_size: int, wanted: int | None) -> int:
+    most = MOST_DEFAULT_LANES if wanted is None else MAX_LANES
+    divisors = [count for count in range(1, min(batch_size, most) + 1) if not batch_size % count]
+    if wanted is None:
+        return divisors[-1]
+    lanes = whole_number("lanes", wanted, 1, MAX_LANES)
+    if lanes not in divisors:
+        raise ConfigError(
+            f"lanes={lanes} does not divide the batch size {batch_size}; {nearest(divisors, lanes)} would do"
+        )
+    return lanes

@@ -34,7 +34,7 @@ class StageCost:
 class Costs:
     """Totals over the measured steps."""
 
-    steps: int = 0
+    steps: float = 0
     stages: dict[str, StageCost] = field(default_factory=dict)
     # Wall time that went into waiting for a core. It says nothing about a stage's I/O.
     queued_seconds: float = 0.0

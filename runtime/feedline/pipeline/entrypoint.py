@@ -14,8 +14,8 @@ from typing import Any
 from feedline.errors import ConfigError, PipelineError
 from feedline.pipeline.arguments import split_entrypoint
 from feedline.pipeline.builder import Pipeline
+from feedline.pipeline.failures import USER_FAILURES
 from feedline.pipeline.seeding import borrowed_generators, seed_generators
-from feedline.pipeline.step import USER_FAILURES
 
 
 def load_pipeline(
@@ -70,8 +70,7 @@ class Entrypoint:
     def code_version(self, pipeline: Pipeline) -> str:
         """A digest of the args and of the files that define the entrypoint, the dataset and the stages."""
         digest = hashlib.sha256(json.dumps(self._args).encode())
-        definitions: list[Any] = [self._function, type(pipeline.source.dataset)]
-        for code in definitions + [stage.target for stage in pipeline.stages]:
+        for code in (self._function, *pipeline.definitions):
             with suppress(TypeError, OSError):  # built-ins have no file
                 digest.update(Path(inspect.getfile(code)).read_bytes())
         return digest.hexdigest()[:12]

@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 
 ORDER_VERSION = 1
 
+# Added to a row's key, so that two uses of it draw different numbers.
+FOR_CHAIN = 1 << 63
+FOR_PACK = FOR_CHAIN + 1
+
 Words = NDArray[np.uint64]
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
@@ -58,3 +62,26 @@ def global_seeds(row_key: tuple[int, ...]) -> tuple[int, int, int]:
 def gpu_seed(gpu: int, row_key: tuple[int, ...]) -> int:
     """One step's seed for `cupy.random`. `gpu` counts the GPUs that the pipeline draws on."""
     return int.from_bytes(derive(b"gpu", (gpu, *row_key), 8), "little")
+
+
+def part_seed(name: str, seed: int, epoch: int) -> int:
+    """The seed of one source of a mix. It goes by name, so that adding a source changes no other."""
+    named = int.from_bytes(
+        hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest(), "little"
+    )
+    return int.from_bytes(derive(b"mix", (named, seed, epoch), 8), "little")
+
+
+def stand_in_offset(position: int, attempt: int) -> int:
+    """How far from a bad record to look for one that takes its place."""
+    return int.from_bytes(derive(b"stand-in", (position, attempt), 8), "little")
+
+
+def window_order(size: int, key: tuple[int, ...]) -> NDArray[np.intp]:
+    """The order of the records in one shuffle window."""
+    return np.argsort(scramble(np.arange(size, dtype=np.uint64), derive_words(b"window", key, 1)[0]))
+
+
+def lane_rotation(rounds: Words) -> Words:
+    """By how many lanes each round of positions is turned as it is dealt."""
+    return scramble(rounds, np.uint64(0))

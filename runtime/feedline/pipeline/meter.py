@@ -43,19 +43,13 @@ class Meter(Observer):
     """Starts when it is made. It keeps CPU time and bytes only if there is a `model` to add to."""
 
     def __init__(
-        self,
-        run: RunInfo,
-        model: CostModel | None,
-        recorder: spans.Recorder | None,
-        position: Position,
-        steps: int,
+        self, run: RunInfo, model: CostModel | None, recorder: spans.Recorder | None, position: Position
     ) -> None:
         self._model = model
         self._recorder = recorder
         self._laps = defaultdict[str, _Lap](_Lap)
-        self._steps = steps
         self._used_gpu = False
-        self._details = _step_details(run, position, steps) if recorder else {}
+        self._details = _step_details(run, position) if recorder else {}
         spans.set_current_step(self._details)
         if self._model:
             self._queued = _queued_ns()
@@ -88,8 +82,10 @@ class Meter(Observer):
                     lap.bytes = size_of(value)
                 lap.results += 1
 
-    def finish(self) -> None:
+    def finish(self, steps: int, share: float = 1) -> None:
+        """A lane's block is only a `share` of its reader's step."""
         spans.set_current_step({})
+        self._details = {**self._details, "steps": steps}
         if self._used_gpu:
             # The way back from the GPU, in which this thread sleeps.
             self._laps[COPY].device_ns = max(0, self._laps[COPY].wall_ns - self._laps[COPY].cpu_ns)
@@ -100,7 +96,7 @@ class Meter(Observer):
                 )
                 for name, lap in self._laps.items()
             }
-            self._model.add(Costs(self._steps, stages, (_queued_ns() - self._queued) / 1e9))
+            self._model.add(Costs(steps * share, stages, (_queued_ns() - self._queued) / 1e9))
         if self._recorder:
             self._recorder.has_a_step = True
             self._recorder.add_later(len(self._laps), self._spans)
@@ -118,14 +114,13 @@ class Meter(Observer):
         return made
 
 
-def _step_details(run: RunInfo, position: Position, steps: int) -> spans.Details:
+def _step_details(run: RunInfo, position: Position) -> spans.Details:
     return {
         "step_id": run.step_id,
         "executor_step": run.count,
         "reader": run.reader,
         "epoch": position.epoch,
         "step": run.plan.step_index(position),
-        "steps": steps,
     }
 
 

@@ -88,6 +88,8 @@ def detach(value: Any) -> Any:
         return value.build()
     if isinstance(value, TensorHandle):
         return to_host(value).copy()
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, np.ndarray | np.void):
         return value.copy()
     if isinstance(value, dict):

@@ -1,6 +1,6 @@
 """The hook through which the cost model, the profiler and the debugger watch a run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,10 @@ class Observer:
     """Hears how one block is computed, on the thread that does it."""
 
     def chose(self, records: Sequence[int]) -> None:
-        """A step's records are about to be read."""
+        """These are the block's records: about to be read, or in a stream, about to be collated."""
+
+    def met(self, record: int, where: Callable[[], str | None]) -> None:
+        """A stream has no index for its records, so it says what a number stands for as it uses it."""
 
     def spent(self, stage: str) -> None:
         """The time since the last call went into `stage`, which has nothing to show for it."""

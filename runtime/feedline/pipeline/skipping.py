@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple, get_args
 
+from feedline.errors import PipelineError
 from feedline.pipeline.arguments import require_choice, whole_number
 
 OnError = Literal["raise", "skip"]
@@ -26,3 +27,10 @@ def skip_limit(on_error: OnError, max_errors: int) -> int | None:
     require_choice("on_error", on_error, get_args(OnError))
     limit = whole_number("max_errors", max_errors)
     return limit if on_error == "skip" else None
+
+
+def too_many_skips(skip: Skip, limit: int) -> PipelineError:
+    return PipelineError(
+        f"more than max_errors={limit} records of an epoch are bad; the last: {skip.record}: {skip.reason}",
+        skip.stage,
+    )

@@ -1,7 +1,8 @@
 """Indexed sources: users' objects behind one small interface."""
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ from feedline.errors import ConfigError
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.collate import is_stackable
 from feedline.pipeline.deferred import Take
+from feedline.pipeline.fingerprint import Fingerprint
 from feedline.pipeline.nest import unstack
+from feedline.pipeline.overlap import Overlap
+from feedline.pipeline.transient import is_transient, with_retries
 
 _ARRAY_TYPES = (np.ndarray, np.memmap)
+_SEQUENCES = (list, tuple, range)
 
 
 class Source:
@@ -25,9 +30,30 @@ class Source:
         self.size = whole_number("the source's length", size)
         self.pure = pure
         self.name = f"source({type(dataset).__qualname__})"
+        self._overlap = Overlap() if pure and type(dataset) not in _SEQUENCES else None
+
+    def fingerprint(self) -> Fingerprint:
+        """What decides the records, beyond their number."""
+        return {}
+
+    def where(self, record: int) -> str | None:
+        """The record's file and place, if it has one."""
+        return None
 
     def read(self, record: int) -> Any:
-        return self.dataset[record]
+        try:
+            return self.dataset[record]
+        except Exception as error:
+            # A second try of an impure source would find the generators drawn from.
+            if not (self.pure and is_transient(error)):
+                raise
+        return with_retries(lambda: self.dataset[record])
+
+    def reads(self, records: list[int]) -> Iterator[Callable[[], Any]]:
+        """For each record, a function that gives it. Call each before taking the next."""
+        if self._overlap:
+            return self._overlap.reads(self.read, records)
+        return (functools.partial(self.read, record) for record in records)
 
     def read_many(self, records: list[int]) -> list[Any] | None:
         """The records in one call, if the source offers that and is pure."""
@@ -78,10 +104,11 @@ def open_source(dataset: Any, pure: bool) -> Source:
         size = None
     if size is None:
         raise ConfigError(
-            f"source needs an object with __len__ and __getitem__, not this {type(dataset).__qualname__}"
+            "source needs an object with __len__ and __getitem__, or a dataset that can be iterated again "
+            f"and again, not this {type(dataset).__qualname__}; for a generator, use stream(shards, read)"
         )
     is_tensor = hasattr(dataset, "__dlpack__")
-    return Source(dataset, size, pure or is_tensor or type(dataset) in (list, tuple, range))
+    return Source(dataset, size, pure or is_tensor or type(dataset) in _SEQUENCES)
 
 
 def _columns(table: Mapping[Any, Any]) -> dict[str, Array]:

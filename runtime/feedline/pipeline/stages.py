@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from feedline.devices.lookup import find_device
 from feedline.devices.names import DeviceName
@@ -27,6 +27,8 @@ class Stage:
     suffix: str = ""
     # Where the batch is when the stage ends, if that is not the host.
     gpu: DeviceName | None = None
+    # How many bad records it may skip. None if the first stops the run.
+    skip_limit: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -48,6 +50,35 @@ class Stage:
         if self.random_index is None:
             return self.function(value)
         return self.function(value, stage_generator(self.random_index, row_key))
+
+
+@dataclass(frozen=True)
+class Packing:
+    length: int
+    pad_id: int
+
+    @property
+    def name(self) -> str:
+        return f"pack({self.length})"
+
+
+@dataclass(frozen=True)
+class Shuffling:
+    """A shuffle of the rows that `flat_map` or `pack` made."""
+
+    window: int
+
+    @property
+    def name(self) -> str:
+        return f"shuffle({self.window})"
+
+
+RecordStage = Stage | Packing | Shuffling
+
+
+def is_one_for_one(stage: RecordStage) -> TypeGuard[Stage]:
+    """Whether an indexed pipeline stays indexed after it."""
+    return isinstance(stage, Stage) and stage.kind in ("map", "random_map")
 
 
 @dataclass(frozen=True)
@@ -76,3 +107,4 @@ class Batching:
     tail: Tail
     mask: str | None
     collate: Stage | None
+    lanes: int

@@ -1,30 +1,29 @@
-"""Computes one step: reads its records, applies the stages, and collates."""
+"""Computes one step of an indexed pipeline."""
 
-import traceback
-from collections.abc import MutableMapping
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.devices.cupy_backend import CupyDevice
-from feedline.devices.lookup import find_device
-from feedline.errors import DeviceError, PipelineError
+from feedline.errors import PipelineError
+from feedline.pipeline.batches import BatchFunction
+from feedline.pipeline.block import Block
 from feedline.pipeline.builder import Pipeline
-from feedline.pipeline.collate import collate
-from feedline.pipeline.keys import gpu_seed
-from feedline.pipeline.nest import FieldError, detach, to_plain
-from feedline.pipeline.observer import COLLATE, SEEDING, Observer
+from feedline.pipeline.failures import USER_FAILURES, stage_failure
+from feedline.pipeline.keys import stand_in_offset
+from feedline.pipeline.nest import to_plain
+from feedline.pipeline.observer import Observer
 from feedline.pipeline.plan import Plan
+from feedline.pipeline.records import Bad, RecordFunction
 from feedline.pipeline.rows import Rows
-from feedline.pipeline.seeding import borrowed_generators, seed_generators
+from feedline.pipeline.skipping import Skip
 from feedline.pipeline.sources import ArraySource
-from feedline.pipeline.stages import Batching, Stage
 
-# A stray sys.exit() in a stage must not end the worker.
-USER_FAILURES = (Exception, SystemExit)
-
-_UNREAD = object()
+_STAND_IN_ATTEMPTS = 256
+# An endless mix has no last row to choose up to.
+_FARTHEST_STAND_IN = 1 << 20
+_RECORDS_NAMED = 8
 
 
 class StepFunction:
@@ -33,9 +32,9 @@ class StepFunction:
     def __init__(self, pipeline: Pipeline, plan: Plan, shortcuts: bool = True) -> None:
         self._pipeline = pipeline
         self._plan = plan
-        self._pure = pipeline.pure
-        self._records_pure = pipeline.source.pure and all(stage.pure for stage in pipeline.record_stages)
         source, batching = pipeline.source, pipeline.batching
+        self._records = RecordFunction(pipeline)
+        self._batch = BatchFunction(pipeline) if batching else None
         # Rows that reach the default collate untouched can be gathered straight from their arrays.
         untouched = shortcuts and not pipeline.record_stages and not (batching and batching.collate)
         self._arrays = source if untouched and isinstance(source, ArraySource) and source.gathers else None
@@ -50,131 +49,55 @@ class StepFunction:
         assert self._arrays is not None
         return self._arrays.gather(records if self._pipeline.batching else records[:, 0])
 
-    def compute(self, rows: Rows, observer: Observer | None) -> Any:
-        if self._pure:
-            return self._compute(rows, observer)
-        with borrowed_generators():
-            return self._compute(rows, observer)
-
-    def _compute(self, rows: Rows, observer: Observer | None) -> Any:
-        if self._pipeline.batching:
-            records = None if self._arrays else self._records(rows, observer)
-            return self._batch(self._pipeline.batching, rows, records, observer)
-        (record,) = self._records(rows, observer)
-        try:
-            return to_plain(record)
-        except USER_FAILURES as error:
-            raise stage_failure(error, self._pipeline.stage_names[-1], int(rows.records[0])) from error
-
-    def _records(self, rows: Rows, observer: Observer | None) -> list[Any]:
-        source, stages, seed = self._pipeline.source, self._pipeline.record_stages, self._plan.reading.seed
-        indices = rows.records.tolist()
-        if observer:
-            observer.chose(indices)
-        values = self._read_together(indices) or [_UNREAD] * len(indices)
-        if observer and values[0] is not _UNREAD:
-            observer.spent(source.name)  # on all the records together
-        results = []
-        for value, epoch, record, draw in zip(
-            values, rows.epochs.tolist(), indices, rows.draws.tolist(), strict=True
-        ):
-            key, name = (seed, epoch, record, draw), source.name
+    def compute(self, rows: Rows, skips: list[Skip], observer: Observer | None) -> Block:
+        """Adds the step's bad records to `skips`."""
+        valid = rows.positions < self._plan.rows
+        if self._batch:
+            key = (self._plan.reading.seed, int(rows.epochs[0]), int(rows.positions[0]))
+            records = (
+                functools.partial(self._arrays.gather, rows.records)
+                if self._arrays
+                else self._read(rows, valid, skips, observer)
+            )
+            data = self._batch.compute(records, valid, key, observer, lambda: _naming(rows.records.tolist()))
+        else:
+            (record,) = self._read(rows, valid, skips, observer)
             try:
-                if not self._records_pure:
-                    seed_generators(key)
-                    if observer:
-                        observer.spent(SEEDING)
-                if value is _UNREAD:
-                    value = source.read(record)
-                if observer:
-                    observer.passed(name, value, record)
-                for stage in stages:
-                    name = stage.name
-                    value = stage.apply(value, key)
-                    if observer:
-                        observer.passed(name, value, record)
+                data = to_plain(record)
             except USER_FAILURES as error:
-                raise stage_failure(error, name, record) from error
-            results.append(value)
-        return results
+                raise stage_failure(error, self._pipeline.stage_names[-1], int(rows.records[0])) from error
+        return Block(data, None if valid[-1] and not skips else valid)
 
-    def _read_together(self, indices: list[int]) -> list[Any] | None:
-        source = self._pipeline.source
-        try:
-            values = source.read_many(indices)
-        except USER_FAILURES:
-            return None  # reading them one by one will name the record at fault
-        if values is not None and len(values) != len(indices):
-            raise PipelineError(f"__getitems__ gave {len(values)} records for {len(indices)}", source.name)
+    def _read(
+        self, rows: Rows, valid: NDArray[np.bool_], skips: list[Skip], observer: Observer | None
+    ) -> list[Any]:
+        seed, epochs, records = self._plan.reading.seed, rows.epochs.tolist(), rows.records.tolist()
+        if observer:
+            observer.chose(records)
+        values = list(self._records.compute(seed, epochs, records, rows.draws.tolist(), observer))
+        for row, value in enumerate(values):
+            if type(value) is Bad:
+                values[row] = self._stand_in(epochs[row], int(rows.positions[row]), value.skip)
+                # As padding, it has been counted at its own position.
+                skips += [value.skip] if valid[row] else []
+                valid[row] = False
         return values
 
-    def _batch(
-        self, batching: Batching, rows: Rows, records: list[Any] | None, observer: Observer | None
-    ) -> Any:
-        stages = self._pipeline.batch_stages
-        key = (self._plan.reading.seed, int(rows.epochs[0]), int(rows.positions[0]))
-        name = batching.collate.name if batching.collate else COLLATE
-        if not self._pure:
-            seed_generators(key)
-        try:
-            if batching.collate:
-                data = batching.collate.apply(records, key)
-            else:
-                data = self._arrays.gather(rows.records) if self._arrays else collate(records or [])
-                data = detach(data) if stages else data
-            if batching.mask:
-                _add_mask(data, batching.mask, rows.positions < self._plan.rows)
-            if observer:
-                observer.passed(name, data)
-            if stages and not self._pure:
-                self._seed_gpus(key)
-            for stage in stages:
-                name = stage.name
-                data = _apply_on_gpu(stage, data, key, observer) if stage.gpu else stage.apply(data, key)
-                if observer:
-                    observer.passed(name, data)
-            return to_plain(data)
-        except USER_FAILURES as error:
-            raise stage_failure(error, name, None, rows.records.tolist()) from error
-
-    def _seed_gpus(self, key: tuple[int, ...]) -> None:
-        drawing = (stage for stage in self._pipeline.batch_stages if stage.gpu and not stage.pure)
-        for index, gpu in enumerate(dict.fromkeys(map(_gpu_of, drawing))):
-            gpu.seed(gpu_seed(index, key))
-
-
-def _gpu_of(stage: Stage) -> CupyDevice:
-    gpu = find_device(stage.gpu)
-    assert isinstance(gpu, CupyDevice)
-    return gpu
-
-
-def _apply_on_gpu(stage: Stage, data: Any, key: tuple[int, ...], observer: Observer | None) -> Any:
-    gpu = _gpu_of(stage)
-    # Timing makes the stage wait for its kernels, so only a watched step pays for it.
-    with gpu.running(seeded=not stage.pure, timed=observer is not None) as timing:
-        data = stage.apply(data, key)
-    if observer:
-        observer.ran_on_gpu(stage.name, str(gpu.name), timing[0])
-    return data
-
-
-def _add_mask(data: Any, field: str, valid: NDArray[np.bool_]) -> None:
-    if not isinstance(data, MutableMapping):
-        raise TypeError(
-            f"mask={field!r} needs a batch that is a dict; map each record to a dict, "
-            "or read the marks from loader.steps()"
+    def _stand_in(self, epoch: int, position: int, skip: Skip) -> Any:
+        seed, rows = self._plan.reading.seed, self._plan.rows
+        span = _FARTHEST_STAND_IN if self._plan.endless else rows
+        for attempt in range(_STAND_IN_ATTEMPTS):
+            other = (position + stand_in_offset(position, attempt) % span) % rows
+            record, draw = self._pipeline.order.locate(np.array([other], np.uint64), seed, epoch)
+            (value,) = self._records.compute(seed, [epoch], record.tolist(), draw.tolist(), None)
+            if type(value) is not Bad:
+                return value
+        raise PipelineError(
+            f"{skip.record} is bad, and so are {_STAND_IN_ATTEMPTS} stand-ins for it: {skip.reason}",
+            skip.stage,
         )
-    if field in data:
-        raise FieldError((field,), "is already in the batch; give the mask another name")
-    data[field] = valid
 
 
-def stage_failure(
-    error: BaseException, stage: str | None, record: int | None = None, batch: list[int] | None = None
-) -> PipelineError:
-    reason = str(error) if isinstance(error, FieldError | DeviceError) else f"{type(error).__name__}: {error}"
-    if batch:
-        more = f" and {len(batch) - 8} more" if len(batch) > 8 else ""
-        reason += f" (in the batch of records {', '.join(map(str, batch[:8]))}{more})"
-    return PipelineError(reason, stage, record, "".join(traceback.format_exception(error)))
+def _naming(records: list[int]) -> str:
+    more = f" and {len(records) - _RECORDS_NAMED} more" if len(records) > _RECORDS_NAMED else ""
+    return f"in the batch of records {', '.join(map(str, records[:_RECORDS_NAMED]))}{more}"

@@ -54,7 +54,7 @@ def publishing(
     recording = StepRecording(pipeline.stage_names, patterns)
     nodes = dict(zip(recording.watched, _node_names(recording.watched, {RECORDS_NODE}), strict=True))
     plan = run.plan
-    earlier_epochs = 0 if plan.reading.repeat else run.start.epoch * plan.steps_from(0)
+    earlier_epochs = 0 if plan.reading.repeat or plan.lanes else run.start.epoch * plan.steps_from(0)
     metadata = {
         "global_step": earlier_epochs + plan.step_index(run.start),
         "session_run_index": run.step_id,

@@ -1,7 +1,8 @@
 """Computes one step of a past run again, recording what each stage makes of it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.devices.names import host_device
-from feedline.errors import PipelineError
+from feedline.errors import ConfigError, PipelineError
+from feedline.pipeline.block import Block
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.executor import Executor
-from feedline.pipeline.nest import detach
-from feedline.pipeline.observer import RunInfo
+from feedline.pipeline.failures import stage_failure
+from feedline.pipeline.nest import FieldError, detach, to_plain
+from feedline.pipeline.observer import Observer, RunInfo
 from feedline.pipeline.plan import Plan, Position
+from feedline.pipeline.streams.join import JOIN, Part, join
+from feedline.pipeline.streams.lane_run import LaneStart, OpenLanes
 from feedline.profiler.debugger import publishing
 from feedline.profiler.targets import FolderDump
 from feedline.profiler.tensors import Field, StepRecording, batch_fields
+
+Batch = tuple[Any, NDArray[np.bool_] | None]
 
 
 @dataclass
@@ -39,16 +46,77 @@ class Replay:
 def replay(name: str, pipeline: Pipeline, plan: Plan, position: Position, dump: Path | None) -> Replay:
     rank = plan.reading.rank
     result = Replay(rank, StepRecording(()))
-
-    @contextmanager
-    def debugger(pipeline: Pipeline, run: RunInfo) -> Iterator[StepRecording]:
-        dumps = [FolderDump(dump, host_device("feedline", rank))] if dump else []
-        with publishing(dumps, name, pipeline, run) as result.recording:
-            yield result.recording
-
+    dumps = [FolderDump(dump, host_device("feedline", rank))] if dump else []
+    compute = _replay_lanes if plan.lanes else _replay_step
     try:
-        run = Executor(pipeline, debugger=debugger).run(plan, position, 1, step_id=rank)
-        result.data, result.valid = run.advance(lambda block: (detach(block.data), block.valid))
+        with publishing(dumps, name, pipeline, RunInfo(plan, position, rank, 0)) as result.recording:
+            result.data, result.valid = compute(pipeline, plan, position, result.recording)
     except PipelineError as error:
         result.error = error
     return result
+
+
+def _replay_step(pipeline: Pipeline, plan: Plan, position: Position, recording: StepRecording) -> Batch:
+    executor = Executor(pipeline, debugger=lambda *_: nullcontext(recording))
+    with executor.computing():
+        return executor.run(plan, position, 1, step_id=0).advance(_detached)
+
+
+def _replay_lanes(pipeline: Pipeline, plan: Plan, position: Position, recording: StepRecording) -> Batch:
+    watcher, lanes, blocks = _AcrossLanes(recording), OpenLanes(), []
+    executor = Executor(pipeline, debugger=lambda *_: nullcontext(watcher))
+    with executor.computing():
+        for lane in plan.own_lanes:
+            run = executor.run(plan, position, 1, step_id=0, lane=(lanes, LaneStart(lane)))
+            run.catch_up(math.inf)
+            watcher.rows = 0
+            data, valid = run.advance(_detached)
+            if watcher.rows:
+                blocks.append(
+                    (Part(data, watcher.rows), np.ones(watcher.rows, np.bool_) if valid is None else valid)
+                )
+    if not blocks:
+        raise ConfigError(f"the epoch ends before step {plan.step_index(position)}")
+    watcher.finish()
+    try:
+        data = join([part for part, _ in blocks], plan.outline.ragged)
+    except FieldError as error:
+        raise stage_failure(error, JOIN) from error
+    return data, np.concatenate([valid for _, valid in blocks])
+
+
+def _detached(block: Block) -> Batch:
+    return detach(block.data), block.valid
+
+
+class _AcrossLanes(Observer):
+    """Shows the lanes' blocks to a recording as if they were one batch."""
+
+    def __init__(self, recording: StepRecording) -> None:
+        self._recording = recording
+        self._records: list[int] = []
+        self._captions: list[str] = []
+        self._blocks: dict[str, list[Part]] = {}
+        self.rows = 0  # of the latest block
+
+    def met(self, record: int, where: Callable[[], str | None]) -> None:
+        self._recording.met(record, where)
+
+    def chose(self, records: Sequence[int]) -> None:
+        self._recording.chose(records)
+        self._records += records
+        self._captions += self._recording.captions
+        self.rows = len(records)
+
+    def passed(self, stage: str, value: Any, record: int | None = None) -> None:
+        if record is not None:
+            self._recording.passed(stage, value, record)
+            return
+        with suppress(FieldError):  # anything may pass between stages
+            self._blocks.setdefault(stage, []).append(Part(detach(to_plain(value)), self.rows))
+
+    def finish(self) -> None:
+        self._recording.records, self._recording.captions = self._records, self._captions
+        for stage, parts in self._blocks.items():
+            with suppress(FieldError):
+                self._recording.passed(stage, join(parts, ragged=False))

@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,19 +44,30 @@ class StepRecording(Observer):
         ]
         self.records: list[int] = []
         self.stages: dict[str, dict[str, Field]] = {}
-        self._rows_seen: dict[str, int] = {}
+        self.captions: list[str] = []
+        """For each of `records`."""
+        self.captions_by_stage: dict[str, list[str]] = {}
+        """For each row that left a stage before collate. In a stream, these are not the batch's rows."""
+        self._places: dict[int, str | None] = {}
 
     def chose(self, records: Sequence[int]) -> None:
         self.records = list(records)
+        self.captions = [self._places.get(record) or str(record) for record in records]
+        self._places.clear()
+
+    def met(self, record: int, where: Callable[[], str | None]) -> None:
+        self._places[record] = where()
 
     def passed(self, stage: str, value: Any, record: int | None = None) -> None:
+        place = None if record is None else self._places.pop(record, None)
         if stage not in self.watched:
             return
         if record is None:
             leaves = _leaves(value, (), None, len(self.records))
         else:
-            row = self._rows_seen[stage] = self._rows_seen.get(stage, -1) + 1
-            leaves = _leaves(value, (), row, 0)
+            captions = self.captions_by_stage.setdefault(stage, [])
+            captions.append(place or str(record))
+            leaves = _leaves(value, (), len(captions) - 1, 0)
         fields = self.stages.setdefault(stage, {})
         for name, leaf_row, array in leaves:
             fields.setdefault(name, Field()).arrays[leaf_row] = array

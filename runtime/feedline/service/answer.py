@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from feedline import spans
 from feedline.errors import FeedlineError, ProtocolError
 from feedline.pipeline.arguments import MAX_COUNT
-from feedline.pipeline.executor import BLOCK_BYTES, Block, Executor
+from feedline.pipeline.block import BLOCK_BYTES, Block
+from feedline.pipeline.executor import Executor
+from feedline.pipeline.failures import stage_failure
 from feedline.pipeline.observer import COPY
 from feedline.pipeline.plan import Outline, Plan, Position, Reading
-from feedline.pipeline.step import stage_failure
+from feedline.pipeline.streams.lane_run import LaneStart, OpenLanes
 from feedline.wire import data_pb2 as data
 from feedline.wire.buffers import BufferPool
 from feedline.wire.frames import FROM_WORKER
-from feedline.wire.layout import FlatBlock
+from feedline.wire.layout import FlatBlock, encode_layout
 from feedline.wire.messages import encode_error
+from feedline.wire.news import add_news
 from feedline.wire.packer import Packer
 from feedline.wire.rendezvous import RendezvousKey
 from feedline.wire.slots import Slot, SlotWriter
@@ -44,13 +47,16 @@ class Answer:
         executor: Executor,
         buffers: BufferPool,
         slots: SlotWriter | None,
+        lanes: OpenLanes,
     ) -> None:
         self._key = RendezvousKey.parse(request.key)
         self._start = Position(self._key.frame, self._key.iteration)
-        self._plan = _checked_plan(executor.pipeline.outline(), request, self._start)
-        self._run = executor.run(self._plan, self._start, request.steps, self._key.step_id, reader)
+        self._plan = _checked_plan(executor.outline, request, self._start)
+        self._lane = request.lane if self._plan.lanes else None
+        lane = None if self._lane is None else (lanes, LaneStart(self._lane, request.cursor))
+        self._run = executor.run(self._plan, self._start, request.steps, self._key.step_id, reader, lane)
         self._byte_limit = request.byte_limit
-        self._stable = executor.pipeline.pure
+        self._executor = executor
         self._buffers = buffers
         self._slots = slots
         self._sent_steps = self._sent_bytes = 0
@@ -63,7 +69,8 @@ class Answer:
         last = False
         while not last:
             try:
-                last = self._fill_frame()
+                with self._executor.computing():
+                    last = self._fill_frame()
             except Exception as error:
                 self._fail(error)
                 last = True
@@ -72,9 +79,21 @@ class Answer:
 
     def _fill_frame(self) -> bool:
         run, due = self._run, time.monotonic() + _FRAME_SECONDS
+        # A long replay sends frames with no step, so that the reader knows that we are at work.
+        arrived = run.catch_up(due)
+        if not (arrived and run.steps):
+            message = self._header(encode_layout([]))
+            message.last = arrived
+            self._sealed.append(Outgoing(data.WorkerFrame(steps=message)))
+            return arrived
         while run.advance(self._pack) and run.done < run.steps and time.monotonic() < due:
             pass
         return self._seal()
+
+    def _header(self, layout: bytes) -> data.Steps:
+        message = data.Steps(key=self._next_key(), layout=layout)
+        add_news(message, self._run.take_news(), self._lane)
+        return message
 
     def _pack(self, block: Block) -> bool:
         """Returns whether the frame has room for another like it."""
@@ -116,14 +135,14 @@ class Answer:
         if self._slot:
             self._packer = Packer(self._slot.memory[:capacity], borrow=False)
         else:
-            self._packer = Packer(self._buffers.acquire(capacity), borrow=self._stable)
+            self._packer = Packer(self._buffers.acquire(capacity), borrow=self._executor.pure)
         return self._packer
 
     def _seal(self, more_in_hand: bool = False) -> bool:
         """Returns whether the run ends with this frame."""
         packer, slot = self._packer, self._slot
         assert packer is not None
-        message = data.Steps(key=self._next_key(), layout=packer.layout())
+        message = self._header(packer.layout())
         self._packer = None
         nbytes = packer.size + len(message.layout)
         self._sent_steps += packer.steps
@@ -157,6 +176,13 @@ def _checked_plan(outline: Outline, request: data.Request, start: Position) -> P
     plan = Plan(outline, Reading(request.seed, request.rank, request.world_size, request.repeat))
     plan.require_even_tail(start.row)
     available = min(plan.steps_from(start.row), MAX_STEPS_PER_REQUEST)
-    if start.epoch > MAX_COUNT or start.row >= plan.rows or not 0 < request.steps <= available:
+    if request.HasField("lane") != bool(plan.lanes) or request.lane >= max(1, plan.lanes):
+        raise ProtocolError(f"the request's lane does not fit a pipeline of {plan.lanes} lanes")
+    least, aligned = (0, not start.row % plan.batch) if plan.lanes else (1, True)
+    if (
+        start.epoch > MAX_COUNT
+        or start.row >= plan.rows
+        or not (aligned and least <= request.steps <= available)
+    ):
         raise ProtocolError(f"there are no {request.steps} steps from {start}")
     return plan

@@ -11,6 +11,7 @@ import grpc
 from feedline.profiler.service import Profiler
 from feedline.service.gather import Gatherer
 from feedline.service.http import Reply
+from feedline.service.lane_facts import LANES, LaneCache
 from feedline.service.load import load_page
 from feedline.service.metrics import dispatcher_metrics, metrics_page
 from feedline.service.registry import Registry
@@ -42,6 +43,8 @@ class Dispatcher:
                 "ReportTrace": self._report_trace,
             },
         )
+        cache = LaneCache()
+        self._server.add_service(LANES, {"Trade": lambda request, _: cache.trade(request, time.monotonic())})
         self._server.add_page("/status", self._status_page)
         self._server.add_page("/load", lambda: load_page(self._status()))
         self.address = self._server.address

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from feedline import spans
 from feedline.errors import FeedlineError, ProtocolError, UnavailableError
 from feedline.pipeline.executor import Executor
+from feedline.pipeline.streams.lane_run import OpenLanes
 from feedline.service.answer import Answer, Outgoing
 from feedline.service.catalog import Catalog
 from feedline.wire import control_pb2 as control
@@ -62,6 +63,7 @@ class Session:
         self._slots = SlotWriter() if self._channel.is_local else None
         self._executor: Executor | None = None
         self._turns: Iterator[list[Outgoing]] | None = None
+        self._lanes = OpenLanes()
         self._reader = ""
         self._warned = False
 
@@ -139,7 +141,7 @@ class Session:
             protocol_version=min(hello.protocol_version, frames.PROTOCOL_VERSION),
             device=context.device,
             incarnation=context.incarnation,
-            outline=encode_outline(self._executor.pipeline.outline()),
+            outline=encode_outline(self._executor.outline),
             code_version=code_version,
         )
         self._send(Outgoing(data.WorkerFrame(welcome=welcome)))
@@ -150,7 +152,9 @@ class Session:
         if request.isolate:
             self._send(Outgoing(data.WorkerFrame(started=data.Started(key=request.key))))
             self._flush()
-        yield from Answer(request, self._reader, executor, self._context.buffers, self._slots).turns()
+        yield from Answer(
+            request, self._reader, executor, self._context.buffers, self._slots, self._lanes
+        ).turns()
         if request.isolate:
             self._flush()
 

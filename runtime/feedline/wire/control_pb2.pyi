@@ -34,10 +34,10 @@ class Costs(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     QUEUED_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    steps: int
+    steps: float
     stages: _containers.RepeatedCompositeFieldContainer[Costs.Stage]
     queued_seconds: float
-    def __init__(self, steps: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Costs.Stage, _Mapping]]] = ..., queued_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, steps: _Optional[float] = ..., stages: _Optional[_Iterable[_Union[Costs.Stage, _Mapping]]] = ..., queued_seconds: _Optional[float] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("steps", "bytes", "busy_seconds", "wait_seconds", "failures", "costs", "held_up_seconds", "send_seconds", "skipped")

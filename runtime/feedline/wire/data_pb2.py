@@ -13,51 +13,58 @@ _sym_db = _symbol_database.Default()
 
 
 from feedline.wire import control_pb2 as feedline_dot_wire_dot_control__pb2
+from feedline.wire import lanes_pb2 as feedline_dot_wire_dot_lanes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66\x65\x65\x64line/wire/data.proto\x12\x0b\x66\x65\x65\x64line.v1\x1a\x1b\x66\x65\x65\x64line/wire/control.proto\"c\n\x0bReaderFrame\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.feedline.v1.HelloH\x00\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x14.feedline.v1.RequestH\x00\x42\x06\n\x04kind\"i\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t\x12\x0e\n\x06params\x18\x04 \x01(\t\x12\x11\n\treader_id\x18\x05 \x01(\t\"\xb9\x01\n\x07Request\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x12\n\nworld_size\x18\x05 \x01(\r\x12\x0e\n\x06repeat\x18\x06 \x01(\x08\x12\x12\n\nbyte_limit\x18\x07 \x01(\x04\x12\x0f\n\x07isolate\x18\x08 \x01(\x08\x12\x16\n\x0ereleased_slots\x18\t \x03(\r\x12\x15\n\rretired_slots\x18\n \x03(\r\"\x84\x02\n\x0bWorkerFrame\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.feedline.v1.WelcomeH\x00\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x12.feedline.v1.ErrorH\x00\x12#\n\x05steps\x18\x03 \x01(\x0b\x32\x12.feedline.v1.StepsH\x00\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.feedline.v1.FailureH\x00\x12\'\n\x07started\x18\x05 \x01(\x0b\x32\x14.feedline.v1.StartedH\x00\x12&\n\x07go_away\x18\x06 \x01(\x0b\x32\x13.feedline.v1.GoAwayH\x00\x42\x06\n\x04kind\"\x85\x01\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12%\n\x07outline\x18\x04 \x01(\x0b\x32\x14.feedline.v1.Outline\x12\x14\n\x0c\x63ode_version\x18\x05 \x01(\t\"x\n\x07Outline\x12\r\n\x05order\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x17\n\nbatch_size\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04tail\x18\x04 \x01(\t\x12\x11\n\x04mask\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\r\n\x0b_batch_sizeB\x07\n\x05_mask\"a\n\x05Steps\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06layout\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12$\n\x04slot\x18\x04 \x01(\x0b\x32\x11.feedline.v1.SlotH\x00\x88\x01\x01\x42\x07\n\x05_slot\" \n\x04Slot\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\x04\"9\n\x07\x46\x61ilure\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.feedline.v1.Error\"\xdc\x01\n\x05\x45rror\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.feedline.v1.Error.Kind\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\x05stage\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06record\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x11\n\ttraceback\x18\x05 \x01(\t\"K\n\x04Kind\x12\x0f\n\x0bUNAVAILABLE\x10\x00\x12\n\n\x06\x43ONFIG\x10\x01\x12\x0c\n\x08PIPELINE\x10\x02\x12\x0c\n\x08PROTOCOL\x10\x03\x12\n\n\x06\x44\x45VICE\x10\x04\x42\x08\n\x06_stageB\t\n\x07_record\"\x16\n\x07Started\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x08\n\x06GoAway\"\xae\x03\n\rProcessConfig\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12<\n\tpipelines\x18\x03 \x03(\x0b\x32).feedline.v1.ProcessConfig.PipelinesEntry\x12\x0c\n\x04path\x18\x04 \x03(\t\x12\x16\n\x0esupervisor_pid\x18\x05 \x01(\r\x12\x11\n\tlog_level\x18\x06 \x01(\t\x12\x17\n\x0f\x61\x62\x61ndon_seconds\x18\x07 \x01(\x01\x12\x15\n\rmeasure_every\x18\x08 \x01(\x04\x12\x15\n\rmeasure_after\x18\t \x01(\x04\x12\x12\n\ndebug_urls\x18\n \x03(\t\x12\x13\n\x0b\x64\x65\x62ug_watch\x18\x0b \x03(\t\x12\x0f\n\x07tls_dir\x18\x0c \x01(\t\x1a,\n\x08Pipeline\x12\x12\n\nentrypoint\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgs\x18\x02 \x01(\t\x1aU\n\x0ePipelinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.feedline.v1.ProcessConfig.Pipeline:\x02\x38\x01\"D\n\x0cTraceRequest\x12\x10\n\x08start_ns\x18\x01 \x01(\x03\x12\x0e\n\x06\x65nd_ns\x18\x02 \x01(\x03\x12\x12\n\nmax_events\x18\x03 \x01(\r\"f\n\rProcessReport\x12&\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.feedline.v1.ErrorH\x00\x88\x01\x01\x12#\n\x06totals\x18\x02 \x01(\x0b\x32\x13.feedline.v1.TotalsB\x08\n\x06_errorb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66\x65\x65\x64line/wire/data.proto\x12\x0b\x66\x65\x65\x64line.v1\x1a\x1b\x66\x65\x65\x64line/wire/control.proto\x1a\x19\x66\x65\x65\x64line/wire/lanes.proto\"c\n\x0bReaderFrame\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.feedline.v1.HelloH\x00\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x14.feedline.v1.RequestH\x00\x42\x06\n\x04kind\"i\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t\x12\x0e\n\x06params\x18\x04 \x01(\t\x12\x11\n\treader_id\x18\x05 \x01(\t\"\xe5\x01\n\x07Request\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x12\n\nworld_size\x18\x05 \x01(\r\x12\x0e\n\x06repeat\x18\x06 \x01(\x08\x12\x12\n\nbyte_limit\x18\x07 \x01(\x04\x12\x0f\n\x07isolate\x18\x08 \x01(\x08\x12\x16\n\x0ereleased_slots\x18\t \x03(\r\x12\x15\n\rretired_slots\x18\n \x03(\r\x12\x11\n\x04lane\x18\x0b \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x63ursor\x18\x0c \x01(\tB\x07\n\x05_lane\"\x84\x02\n\x0bWorkerFrame\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.feedline.v1.WelcomeH\x00\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x12.feedline.v1.ErrorH\x00\x12#\n\x05steps\x18\x03 \x01(\x0b\x32\x12.feedline.v1.StepsH\x00\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.feedline.v1.FailureH\x00\x12\'\n\x07started\x18\x05 \x01(\x0b\x32\x14.feedline.v1.StartedH\x00\x12&\n\x07go_away\x18\x06 \x01(\x0b\x32\x13.feedline.v1.GoAwayH\x00\x42\x06\n\x04kind\"\x85\x01\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12%\n\x07outline\x18\x04 \x01(\x0b\x32\x14.feedline.v1.Outline\x12\x14\n\x0c\x63ode_version\x18\x05 \x01(\t\"\x87\x02\n\x07Outline\x12\r\n\x05order\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x17\n\nbatch_size\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04tail\x18\x04 \x01(\t\x12\x11\n\x04mask\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05lanes\x18\x06 \x01(\r\x12\x0e\n\x06ragged\x18\x07 \x01(\x08\x12\r\n\x05skips\x18\x08 \x01(\x08\x12\x30\n\x06phases\x18\t \x03(\x0b\x32 .feedline.v1.Outline.PhasesEntry\x1a-\n\x0bPhasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_batch_sizeB\x07\n\x05_mask\"\xb9\x01\n\x05Steps\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06layout\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12$\n\x04slot\x18\x04 \x01(\x0b\x32\x11.feedline.v1.SlotH\x00\x88\x01\x01\x12 \n\x05skips\x18\x05 \x03(\x0b\x32\x11.feedline.v1.Skip\x12*\n\x05\x66\x61\x63ts\x18\x06 \x01(\x0b\x32\x16.feedline.v1.LaneFactsH\x01\x88\x01\x01\x42\x07\n\x05_slotB\x08\n\x06_facts\"a\n\x04Skip\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x0e\n\x06record\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\x12\r\n\x05limit\x18\x06 \x01(\x04\" \n\x04Slot\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\x04\"9\n\x07\x46\x61ilure\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.feedline.v1.Error\"\xdc\x01\n\x05\x45rror\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.feedline.v1.Error.Kind\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\x05stage\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06record\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x11\n\ttraceback\x18\x05 \x01(\t\"K\n\x04Kind\x12\x0f\n\x0bUNAVAILABLE\x10\x00\x12\n\n\x06\x43ONFIG\x10\x01\x12\x0c\n\x08PIPELINE\x10\x02\x12\x0c\n\x08PROTOCOL\x10\x03\x12\n\n\x06\x44\x45VICE\x10\x04\x42\x08\n\x06_stageB\t\n\x07_record\"\x16\n\x07Started\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x08\n\x06GoAway\"\xae\x03\n\rProcessConfig\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12<\n\tpipelines\x18\x03 \x03(\x0b\x32).feedline.v1.ProcessConfig.PipelinesEntry\x12\x0c\n\x04path\x18\x04 \x03(\t\x12\x16\n\x0esupervisor_pid\x18\x05 \x01(\r\x12\x11\n\tlog_level\x18\x06 \x01(\t\x12\x17\n\x0f\x61\x62\x61ndon_seconds\x18\x07 \x01(\x01\x12\x15\n\rmeasure_every\x18\x08 \x01(\x04\x12\x15\n\rmeasure_after\x18\t \x01(\x04\x12\x12\n\ndebug_urls\x18\n \x03(\t\x12\x13\n\x0b\x64\x65\x62ug_watch\x18\x0b \x03(\t\x12\x0f\n\x07tls_dir\x18\x0c \x01(\t\x1a,\n\x08Pipeline\x12\x12\n\nentrypoint\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgs\x18\x02 \x01(\t\x1aU\n\x0ePipelinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.feedline.v1.ProcessConfig.Pipeline:\x02\x38\x01\"D\n\x0cTraceRequest\x12\x10\n\x08start_ns\x18\x01 \x01(\x03\x12\x0e\n\x06\x65nd_ns\x18\x02 \x01(\x03\x12\x12\n\nmax_events\x18\x03 \x01(\r\"f\n\rProcessReport\x12&\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.feedline.v1.ErrorH\x00\x88\x01\x01\x12#\n\x06totals\x18\x02 \x01(\x0b\x32\x13.feedline.v1.TotalsB\x08\n\x06_errorb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'feedline.wire.data_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_OUTLINE_PHASESENTRY']._loaded_options = None
+  _globals['_OUTLINE_PHASESENTRY']._serialized_options = b'8\001'
   _globals['_PROCESSCONFIG_PIPELINESENTRY']._loaded_options = None
   _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_options = b'8\001'
-  _globals['_READERFRAME']._serialized_start=70
-  _globals['_READERFRAME']._serialized_end=169
-  _globals['_HELLO']._serialized_start=171
-  _globals['_HELLO']._serialized_end=276
-  _globals['_REQUEST']._serialized_start=279
-  _globals['_REQUEST']._serialized_end=464
-  _globals['_WORKERFRAME']._serialized_start=467
-  _globals['_WORKERFRAME']._serialized_end=727
-  _globals['_WELCOME']._serialized_start=730
-  _globals['_WELCOME']._serialized_end=863
-  _globals['_OUTLINE']._serialized_start=865
-  _globals['_OUTLINE']._serialized_end=985
-  _globals['_STEPS']._serialized_start=987
-  _globals['_STEPS']._serialized_end=1084
-  _globals['_SLOT']._serialized_start=1086
-  _globals['_SLOT']._serialized_end=1118
-  _globals['_FAILURE']._serialized_start=1120
-  _globals['_FAILURE']._serialized_end=1177
-  _globals['_ERROR']._serialized_start=1180
-  _globals['_ERROR']._serialized_end=1400
-  _globals['_ERROR_KIND']._serialized_start=1304
-  _globals['_ERROR_KIND']._serialized_end=1379
-  _globals['_STARTED']._serialized_start=1402
-  _globals['_STARTED']._serialized_end=1424
-  _globals['_GOAWAY']._serialized_start=1426
-  _globals['_GOAWAY']._serialized_end=1434
-  _globals['_PROCESSCONFIG']._serialized_start=1437
-  _globals['_PROCESSCONFIG']._serialized_end=1867
-  _globals['_PROCESSCONFIG_PIPELINE']._serialized_start=1736
-  _globals['_PROCESSCONFIG_PIPELINE']._serialized_end=1780
-  _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_start=1782
-  _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_end=1867
-  _globals['_TRACEREQUEST']._serialized_start=1869
-  _globals['_TRACEREQUEST']._serialized_end=1937
-  _globals['_PROCESSREPORT']._serialized_start=1939
-  _globals['_PROCESSREPORT']._serialized_end=2041
+  _globals['_READERFRAME']._serialized_start=97
+  _globals['_READERFRAME']._serialized_end=196
+  _globals['_HELLO']._serialized_start=198
+  _globals['_HELLO']._serialized_end=303
+  _globals['_REQUEST']._serialized_start=306
+  _globals['_REQUEST']._serialized_end=535
+  _globals['_WORKERFRAME']._serialized_start=538
+  _globals['_WORKERFRAME']._serialized_end=798
+  _globals['_WELCOME']._serialized_start=801
+  _globals['_WELCOME']._serialized_end=934
+  _globals['_OUTLINE']._serialized_start=937
+  _globals['_OUTLINE']._serialized_end=1200
+  _globals['_OUTLINE_PHASESENTRY']._serialized_start=1131
+  _globals['_OUTLINE_PHASESENTRY']._serialized_end=1176
+  _globals['_STEPS']._serialized_start=1203
+  _globals['_STEPS']._serialized_end=1388
+  _globals['_SKIP']._serialized_start=1390
+  _globals['_SKIP']._serialized_end=1487
+  _globals['_SLOT']._serialized_start=1489
+  _globals['_SLOT']._serialized_end=1521
+  _globals['_FAILURE']._serialized_start=1523
+  _globals['_FAILURE']._serialized_end=1580
+  _globals['_ERROR']._serialized_start=1583
+  _globals['_ERROR']._serialized_end=1803
+  _globals['_ERROR_KIND']._serialized_start=1707
+  _globals['_ERROR_KIND']._serialized_end=1782
+  _globals['_STARTED']._serialized_start=1805
+  _globals['_STARTED']._serialized_end=1827
+  _globals['_GOAWAY']._serialized_start=1829
+  _globals['_GOAWAY']._serialized_end=1837
+  _globals['_PROCESSCONFIG']._serialized_start=1840
+  _globals['_PROCESSCONFIG']._serialized_end=2270
+  _globals['_PROCESSCONFIG_PIPELINE']._serialized_start=2139
+  _globals['_PROCESSCONFIG_PIPELINE']._serialized_end=2183
+  _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_start=2185
+  _globals['_PROCESSCONFIG_PIPELINESENTRY']._serialized_end=2270
+  _globals['_TRACEREQUEST']._serialized_start=2272
+  _globals['_TRACEREQUEST']._serialized_end=2340
+  _globals['_PROCESSREPORT']._serialized_start=2342
+  _globals['_PROCESSREPORT']._serialized_end=2444
 # @@protoc_insertion_point(module_scope)

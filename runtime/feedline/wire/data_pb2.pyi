@@ -1,4 +1,5 @@
 from feedline.wire import control_pb2 as _control_pb2
+from feedline.wire import lanes_pb2 as _lanes_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -31,7 +32,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., worker_id: _Optional[str] = ..., pipeline: _Optional[str] = ..., params: _Optional[str] = ..., reader_id: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("key", "steps", "seed", "rank", "world_size", "repeat", "byte_limit", "isolate", "released_slots", "retired_slots")
+    __slots__ = ("key", "steps", "seed", "rank", "world_size", "repeat", "byte_limit", "isolate", "released_slots", "retired_slots", "lane", "cursor")
     KEY_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +43,8 @@ class Request(_message.Message):
     ISOLATE_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     RETIRED_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
     key: str
     steps: int
     seed: int
@@ -52,7 +55,9 @@ class Request(_message.Message):
     isolate: bool
     released_slots: _containers.RepeatedScalarFieldContainer[int]
     retired_slots: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, key: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., repeat: _Optional[bool] = ..., byte_limit: _Optional[int] = ..., isolate: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., retired_slots: _Optional[_Iterable[int]] = ...) -> None: ...
+    lane: int
+    cursor: str
+    def __init__(self, key: _Optional[str] = ..., steps: _Optional[int] = ..., seed: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., repeat: _Optional[bool] = ..., byte_limit: _Optional[int] = ..., isolate: _Optional[bool] = ..., released_slots: _Optional[_Iterable[int]] = ..., retired_slots: _Optional[_Iterable[int]] = ..., lane: _Optional[int] = ..., cursor: _Optional[str] = ...) -> None: ...
 
 class WorkerFrame(_message.Message):
     __slots__ = ("welcome", "refusal", "steps", "failure", "started", "go_away")
@@ -85,30 +90,65 @@ class Welcome(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., device: _Optional[str] = ..., incarnation: _Optional[int] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., code_version: _Optional[str] = ...) -> None: ...
 
 class Outline(_message.Message):
-    __slots__ = ("order", "rows", "batch_size", "tail", "mask")
+    __slots__ = ("order", "rows", "batch_size", "tail", "mask", "lanes", "ragged", "skips", "phases")
+    class PhasesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    RAGGED_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_FIELD_NUMBER: _ClassVar[int]
+    PHASES_FIELD_NUMBER: _ClassVar[int]
     order: str
     rows: int
     batch_size: int
     tail: str
     mask: str
-    def __init__(self, order: _Optional[str] = ..., rows: _Optional[int] = ..., batch_size: _Optional[int] = ..., tail: _Optional[str] = ..., mask: _Optional[str] = ...) -> None: ...
+    lanes: int
+    ragged: bool
+    skips: bool
+    phases: _containers.ScalarMap[int, str]
+    def __init__(self, order: _Optional[str] = ..., rows: _Optional[int] = ..., batch_size: _Optional[int] = ..., tail: _Optional[str] = ..., mask: _Optional[str] = ..., lanes: _Optional[int] = ..., ragged: _Optional[bool] = ..., skips: _Optional[bool] = ..., phases: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class Steps(_message.Message):
-    __slots__ = ("key", "layout", "last", "slot")
+    __slots__ = ("key", "layout", "last", "slot", "skips", "facts")
     KEY_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_FIELD_NUMBER: _ClassVar[int]
+    FACTS_FIELD_NUMBER: _ClassVar[int]
     key: str
     layout: bytes
     last: bool
     slot: Slot
-    def __init__(self, key: _Optional[str] = ..., layout: _Optional[bytes] = ..., last: _Optional[bool] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ...) -> None: ...
+    skips: _containers.RepeatedCompositeFieldContainer[Skip]
+    facts: _lanes_pb2.LaneFacts
+    def __init__(self, key: _Optional[str] = ..., layout: _Optional[bytes] = ..., last: _Optional[bool] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., skips: _Optional[_Iterable[_Union[Skip, _Mapping]]] = ..., facts: _Optional[_Union[_lanes_pb2.LaneFacts, _Mapping]] = ...) -> None: ...
+
+class Skip(_message.Message):
+    __slots__ = ("step", "stage", "record", "reason", "epoch", "limit")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    stage: str
+    record: str
+    reason: str
+    epoch: int
+    limit: int
+    def __init__(self, step: _Optional[int] = ..., stage: _Optional[str] = ..., record: _Optional[str] = ..., reason: _Optional[str] = ..., epoch: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class Slot(_message.Message):
     __slots__ = ("id", "size")

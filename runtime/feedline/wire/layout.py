@@ -22,9 +22,10 @@ from feedline.devices.device import Array
 from feedline.devices.dtypes import extended_dtype, is_extended
 from feedline.devices.handle import TensorHandle
 from feedline.errors import ProtocolError
+from feedline.pipeline.block import Block, News
 from feedline.pipeline.deferred import Deferred
-from feedline.pipeline.executor import Block
 from feedline.pipeline.nest import MAX_DEPTH, unstack
+from feedline.pipeline.skipping import Skip
 from feedline.wire.buffers import ALIGNMENT, Bytes
 from feedline.wire.tensors import DEAD, TensorMessage, device_tensor_to_message
 
@@ -44,7 +45,7 @@ class FlatBlock:
         self.steps = block.steps
         self.leaves: list[tuple[int, Array | Deferred]] = []
         self.size = 0
-        self.nodes = self._node(block.data), self._node(block.valid)
+        self.nodes = self._node(DEAD if block.dead else block.data), self._node(block.valid)
 
     def _node(self, value: Any) -> Any:
         if isinstance(value, TensorHandle):
@@ -89,6 +90,8 @@ class Chunk:
     valid: dict[int, Array] = field(default_factory=dict)
     nbytes: int = 0
     step_id: int = 0  # of the request that brought them
+    skips: dict[int, list[Skip]] = field(default_factory=dict)  # by index in `data`
+    ends_epoch: bool = False  # set only by a stream, whose end no arithmetic can find
 
     def append(self, data: Any, valid: Array | None, stacked: int) -> None:
         if valid is not None:
@@ -97,26 +100,50 @@ class Chunk:
 
     def without_first(self, count: int) -> "Chunk":
         valid = {index - count: marks for index, marks in self.valid.items() if index >= count}
-        return Chunk(self.data[count:], valid, self.nbytes, self.step_id)
+        skips = {index - count: found for index, found in self.skips.items() if index >= count}
+        return Chunk(self.data[count:], valid, self.nbytes, self.step_id, skips, self.ends_epoch)
 
 
-def decode_steps(layout: bytes, payload: Bytes) -> Chunk:
+@dataclass(slots=True)
+class Delivery:
+    """What one frame brings."""
+
+    blocks: list[Block]
+    news: News
+    nbytes: int = 0
+
+    @property
+    def steps(self) -> int:
+        return sum(block.steps for block in self.blocks)
+
+    def chunk(self) -> Chunk:
+        """For an indexed pipeline, whose blocks are whole steps."""
+        chunk = Chunk(nbytes=self.nbytes)
+        for block in self.blocks:
+            chunk.append(block.data, block.valid, block.stacked)
+        for step, skip in self.news.skips:
+            chunk.skips.setdefault(step, []).append(skip)
+        return chunk
+
+
+def decode_blocks(layout: bytes, payload: Bytes) -> list[Block]:
     """Large arrays come back as views of `payload`."""
-    chunk = Chunk(nbytes=len(layout) + len(payload))
+    blocks, steps = [], 0
     smallest_view = max(_SMALLEST_VIEW, int(len(payload) * _SMALLEST_VIEW_SHARE))
     try:
         for stacked, offset, data, valid in json.loads(layout):
-            if offset < 0 or not 0 <= stacked < MAX_STEPS_PER_FRAME - len(chunk.data):
+            if offset < 0 or not 0 <= stacked < MAX_STEPS_PER_FRAME - steps:
                 raise ValueError("a block's offset or count is out of range")
             reader = _BlockReader(payload[offset:], smallest_view)
             value = reader.read(data, 0)
             columns = value.values() if isinstance(value, dict) else [value]
             if stacked and any(len(column) != stacked for column in columns):
                 raise ValueError("a stacked block has the wrong length")
-            chunk.append(value, reader.read(valid, 0), stacked)
+            blocks.append(Block(value, reader.read(valid, 0), stacked, dead=value is DEAD))
+            steps += stacked or 1
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
         raise ProtocolError(f"a frame's layout is malformed: {error}") from None
-    return chunk
+    return blocks
 
 
 class _BlockReader:

@@ -14,7 +14,7 @@ from feedline.errors import (
     UnavailableError,
 )
 from feedline.pipeline.costs import Costs, StageCost
-from feedline.pipeline.plan import Outline, Tail
+from feedline.pipeline.plan import MAX_LANES, Outline, Tail
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 
@@ -57,15 +57,29 @@ def encode_outline(outline: Outline) -> data.Outline:
         batch_size=outline.batch_size,
         tail=outline.tail,
         mask=outline.mask,
+        lanes=outline.lanes,
+        ragged=outline.ragged,
+        skips=outline.skips,
+        phases={start: json.dumps(facts) for start, facts in outline.phases},
     )
 
 
 def decode_outline(message: data.Outline) -> Outline:
     if message.tail not in get_args(Tail):
         raise ProtocolError(f"the worker's pipeline has an unknown tail, {message.tail!r}")
-    order = json_object(message.order, "the worker's order fingerprint")
+    if message.lanes > MAX_LANES or (message.batch_size or 1) % (message.lanes or 1):
+        raise ProtocolError(f"the worker's {message.lanes} lanes do not fit its batch size")
+    what = "the worker's order fingerprint"
     return Outline(
-        order, message.rows, message.batch_size or None, cast(Tail, message.tail), message.mask or None
+        json_object(message.order, what),
+        message.rows,
+        message.batch_size or None,
+        cast(Tail, message.tail),
+        message.mask or None,
+        message.lanes,
+        message.ragged,
+        message.skips,
+        tuple((start, json_object(facts, what)) for start, facts in sorted(message.phases.items())),
     )
 
 
@@ -93,13 +107,13 @@ def encode_error(error: FeedlineError) -> data.Error:
     if isinstance(error, PipelineError):
         return data.Error(
             kind=data.Error.PIPELINE,
-            reason=_sendable(error.reason),
+            reason=sendable(error.reason),
             stage=error.stage,
             record=error.record,
-            traceback=_sendable(error.traceback),
+            traceback=sendable(error.traceback),
         )
     kinds = (kind for kind, error_type in _ERROR_KINDS.items() if isinstance(error, error_type))
-    return data.Error(kind=next(kinds, data.Error.UNAVAILABLE), reason=_sendable(str(error)))
+    return data.Error(kind=next(kinds, data.Error.UNAVAILABLE), reason=sendable(str(error)))
 
 
 def decode_error(message: data.Error) -> FeedlineError:
@@ -109,8 +123,8 @@ def decode_error(message: data.Error) -> FeedlineError:
     return _ERROR_KINDS.get(message.kind, UnavailableError)(message.reason)
 
 
-def _sendable(text: str) -> str:
+def sendable(text: str, longest: int = _LONGEST_TEXT) -> str:
     """A message may quote a whole record, or a file name that is not valid UTF-8."""
-    if len(text) > _LONGEST_TEXT:
-        text = f"{text[: _LONGEST_TEXT // 2]}\n[...]\n{text[-_LONGEST_TEXT // 2 :]}"
+    if len(text) > longest:
+        text = f"{text[: longest // 2]}\n[...]\n{text[-longest // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from feedline.errors import ProtocolError, RefusedError, UnavailableError
 from feedline.wire import control_pb2 as control
+from feedline.wire import lanes_pb2 as lanes
 from feedline.wire.address import Address
 from feedline.wire.credentials import PLAINTEXT, Credentials
 from feedline.wire.refusals import SERVER_WANTS_TLS, HandshakeError, PlainPeerError
@@ -135,3 +136,6 @@ class DispatcherClient(Client):
 
     def _call(self, method: str, request: Message, response: type[Response], timeout: float) -> Response:
         return self.call(f"/{DISPATCHER.full_name}/{method}", request, response, timeout)
+
+    def trade_facts(self, request: lanes.TradeRequest, timeout: float) -> lanes.TradeResponse:
+        return self.call("/feedline.v1.Lanes/Trade", request, lanes.TradeResponse, timeout)

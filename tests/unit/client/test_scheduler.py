@@ -6,7 +6,8 @@ from collections import Counter, deque
 import pytest
 
 import feedline as fl
-from feedline.client.scheduler import MIN_PATIENCE_SECONDS, Scheduler
+from feedline.client.peers import MIN_PATIENCE_SECONDS
+from feedline.client.scheduler import Scheduler
 from feedline.pipeline.plan import Outline, Plan, Position, Reading
 from feedline.wire.layout import Chunk
 

@@ -14,6 +14,7 @@ from feedline.pipeline.executor import Counter, Executor
 from feedline.pipeline.meter import size_of
 from feedline.pipeline.nest import detach
 from feedline.pipeline.plan import Plan, Position, Reading
+from feedline.pipeline.seeding import borrowed_generators
 from tests.support import pipelines
 from tests.support.compare import frozen
 
@@ -25,7 +26,8 @@ def start(executor, steps=1, step_id=7):
 def finish(run):
     blocks = []
     while run.done < run.steps:
-        blocks.append(run.advance(lambda block: detach(block.data)))
+        with borrowed_generators():
+            blocks.append(run.advance(lambda block: detach(block.data)))
     return blocks
 
 
@@ -39,7 +41,7 @@ def test_which_runs_are_measured(every, after, counts):
     for _ in range(12):
         before, run = executor.model.totals().steps, start(executor)
         finish(run)
-        measured += [run.info.count] * (executor.model.totals().steps - before)
+        measured += [run.info.count] * round(executor.model.totals().steps - before)
     assert measured == list(counts)
 
 

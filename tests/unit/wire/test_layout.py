@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from feedline.errors import ProtocolError
-from feedline.pipeline.executor import Block
+from feedline.pipeline.block import Block, News
 from feedline.pipeline.nest import to_plain
 from feedline.wire.buffers import ALIGNMENT, BufferPool
-from feedline.wire.layout import FlatBlock, decode_steps
+from feedline.wire.layout import Delivery, FlatBlock, decode_blocks
 from feedline.wire.packer import Packer
 from feedline.wire.tensors import DEAD
 from tests.support.compare import frozen
@@ -43,6 +43,10 @@ NESTS = st.recursive(
     lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(ATOMS, inner),
     max_leaves=8,
 )
+
+
+def decode_steps(layout, payload):
+    return Delivery(decode_blocks(layout, payload), News()).chunk()
 
 
 def encode(steps, borrow=False):

@@ -1,0 +1,73 @@
+"""Streams whose records come from users' own iterators."""
+
+import copy
+import hashlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Any
+
+from feedline.errors import ConfigError
+from feedline.pipeline.digest import digest
+from feedline.pipeline.fingerprint import Fingerprint
+
+Read = Callable[[Any, int], Iterable[Any]]
+"""Takes a shard and the epoch."""
+
+
+class Generated:
+    def __init__(self, name: str, shards: list[Any], read: Read, definition: Any, pure: bool) -> None:
+        self.name = name
+        self.shards = shards
+        self.read = read
+        self.definition = definition
+        """The function or class that the user wrote."""
+        self.pure = pure
+        listing = b"".join(digest(shard).to_bytes(4, "little") for shard in shards)
+        self._listing = hashlib.sha256(listing).hexdigest()[:16]
+
+    def fingerprint(self) -> Fingerprint:
+        return {"shards": len(self.shards), "shard list": self._listing}
+
+
+def open_shards(shards: Any, read: Callable[[Any], Iterable[Any]], target: Any, pure: bool) -> Generated:
+    if isinstance(shards, str | bytes) or not isinstance(shards, Iterable):
+        raise ConfigError(f"stream takes a list of shards, not {shards!r}")
+    if isinstance(shards, Set):
+        raise ConfigError("a set of shards has another order in each process; pass sorted(shards)")
+    return Generated(f"stream({target.__name__})", list(shards), lambda shard, _: read(shard), target, pure)
+
+
+def is_iterable_dataset(dataset: Any) -> bool:
+    """PyTorch's and Hugging Face's have a `__getitem__` too, which gives no record."""
+    if _is_instance(dataset, "torch.utils.data", "IterableDataset") or _is_hugging_face(dataset):
+        return True
+    iterable = isinstance(dataset, Iterable) and not isinstance(dataset, Iterator | Set)
+    return iterable and not hasattr(dataset, "__getitem__")
+
+
+def open_iterable(dataset: Any, pure: bool) -> Generated:
+    name, kind = f"stream({type(dataset).__qualname__})", type(dataset)
+    if not _is_hugging_face(dataset):
+        # Lanes iterate side by side, and a dataset may keep its place in itself.
+        return Generated(name, [0], lambda shard, epoch: copy.copy(dataset), kind, pure)
+
+    def read(shard: int, epoch: int) -> Any:
+        part = dataset.shard(len(shards), shard)
+        part.set_epoch(epoch)
+        return part
+
+    shards = list(range(dataset.num_shards))
+    try:
+        read(0, 0)
+    except NotImplementedError:  # as after take() or skip(), which need the whole order
+        return Generated(name, [0], lambda shard, epoch: copy.copy(dataset), kind, pure)
+    return Generated(name, shards, read, kind, pure)
+
+
+def _is_hugging_face(dataset: Any) -> bool:
+    return _is_instance(dataset, "datasets", "IterableDataset")
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(value, kind)

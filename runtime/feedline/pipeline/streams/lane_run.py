@@ -1,0 +1,135 @@
+"""A run of one lane's blocks, which goes on from an open lane where it can."""
+
+import functools
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from feedline.errors import ProtocolError
+from feedline.pipeline.block import Block
+from feedline.pipeline.builder import Pipeline
+from feedline.pipeline.costs import CostModel
+from feedline.pipeline.observer import COPY, Observer, RunInfo
+from feedline.pipeline.run import Debugger, Run, T
+from feedline.pipeline.streams.cursors import LaneCursor
+from feedline.pipeline.streams.lane import Lane
+from feedline.pipeline.streams.passes import Passes
+
+_FIRST_SKIP = 16
+_QUICK_SKIP_SECONDS = 0.01
+
+
+class LaneStart(NamedTuple):
+    lane: int
+    cursor: str = ""
+    """At the run's start or before it. Empty for the lane's own start."""
+
+
+class OpenLanes:
+    """One reader's lanes in this process. They only save time: a cursor brings any of them back."""
+
+    def __init__(self) -> None:
+        self.passes = Passes()
+        self._lanes: OrderedDict[object, Lane] = OrderedDict()
+
+    def take(self, key: object) -> Lane | None:
+        return self._lanes.pop(key, None)
+
+    def keep(self, key: object, lane: Lane, most: int) -> None:
+        self._lanes[key] = lane
+        while len(self._lanes) > most:
+            self._lanes.popitem(last=False)
+
+
+class LaneRun(Run):
+    """It ends early with the first block after the lane's end. With no steps, it only gathers news."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        info: RunInfo,
+        steps: int,
+        model: CostModel,
+        debugger: Debugger | None,
+        lanes: OpenLanes,
+        start: LaneStart,
+    ) -> None:
+        super().__init__(pipeline, info, steps, model, debugger)
+        self._lanes, self._start = lanes, start
+        self._key = (info.plan.reading.seed, info.plan.reading.repeat, info.start.epoch, start.lane)
+        self._row = info.start.row // info.plan.lanes
+        self._skip = _FIRST_SKIP
+        self._arrived = False
+
+    def catch_up(self, deadline: float) -> bool:
+        if self._arrived:
+            return True
+        lane = self._lane
+        while lane.row < self._row and lane.length is None:
+            began = time.monotonic()
+            lane.skip(min(self._skip, self._row - lane.row))
+            now = time.monotonic()
+            self._skip *= 2 if now - began < _QUICK_SKIP_SECONDS else 1
+            if now > deadline and lane.row < self._row and lane.length is None:
+                self._news.reach = lane.row
+                self._news.cursors.append((lane.row, str(lane.cursor)))
+                return False
+        self._arrived = True
+        if not self.steps:
+            lane.look_ahead()
+            self._report(lane)
+        return True
+
+    def advance(self, copy: Callable[[Block], T]) -> T:
+        lane, plan = self._lane, self.info.plan
+        self._lanes.take(self._key)
+        meter, row = self._meter(plan.after(self.info.start, self.done)), lane.row
+        block = self._watch(functools.partial(self._compute, lane), meter)
+        skips = lane.log.take_skips()
+        copied = copy(block)
+        if meter:
+            meter.passed(COPY, block.data)
+        # Only now, since user code may write again to buffers that the block pointed into.
+        lane.log.observer = meter
+        lane.look_ahead()
+        lane.log.observer = None
+        if lane.length is not None:
+            skips += lane.log.take_skips()
+        closing = lane.row == row
+        # What follows a lane's last row was counted with that row.
+        self._count(block, [] if closing and (row or self._row) else skips)
+        if closing:
+            self.steps = self.done
+        self._report(lane)
+        if meter:
+            meter.finish(block.steps, 1 / len(plan.own_lanes))
+        return copied
+
+    @functools.cached_property
+    def _lane(self) -> Lane:
+        """It is out of the open lanes while it computes, so that one that fails is not used again."""
+        lane, text = self._lanes.take(self._key), self._start.cursor
+        # A row that was looked ahead at would be missing from a debugger's dump.
+        if lane and lane.row == self._row and not self._debugger:
+            return lane
+        cursor = LaneCursor.parse(text) if text else LaneCursor(0, 0, None)
+        if lane and cursor.row <= lane.row < self._row:
+            return lane
+        if cursor.row > self._row:
+            raise ProtocolError(f"a cursor at row {cursor.row} cannot begin a run at row {self._row}")
+        info = self.info
+        return Lane(self._pipeline, info.plan, info.start.epoch, self._start.lane, cursor, self._lanes.passes)
+
+    def _compute(self, lane: Lane, observer: Observer | None) -> Block:
+        lane.log.observer = observer
+        return lane.next_block(0 if self._debugger else self.steps - self.done, observer)
+
+    def _report(self, lane: Lane) -> None:
+        news = self._news
+        news.cursors.append((lane.row, str(lane.cursor)))
+        news.reach, news.length = lane.row + (lane.length is None), lane.length
+        if lane.length is not None:
+            news.witnesses = lane.log.witnesses
+        # Room for this epoch's lanes and the next one's.
+        self._lanes.keep(self._key, lane, 2 * self.info.plan.lanes)

@@ -1,0 +1,108 @@
+"""The dispatcher's cache of what readers have found out about lanes. Losing it only costs them time."""
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from feedline.wire import lanes_pb2 as lanes
+
+LANES = lanes.DESCRIPTOR.services_by_name["Lanes"]
+
+MAX_BYTES = 64 << 20
+KEEP_SECONDS = 600.0
+
+_CURSORS_PER_LANE = 16
+# What Python spends on an entry, beside its text.
+_OVERHEAD_BYTES = 200
+
+
+@dataclass
+class _Lane:
+    cursors: dict[int, str] = field(default_factory=dict)  # by row, the latest told last
+    reach: int = 0
+    length: int | None = None
+
+    def contradicts(self, facts: lanes.LaneFacts) -> bool:
+        if facts.HasField("length") and (
+            facts.length < self.reach or self.length not in (None, facts.length)
+        ):
+            return True
+        return self.length is not None and facts.reach > self.length
+
+    def add(self, facts: lanes.LaneFacts) -> None:
+        for cursor in facts.cursors:
+            self.cursors.pop(cursor.row, None)
+            self.cursors[cursor.row] = cursor.text
+        for row in list(self.cursors)[:-_CURSORS_PER_LANE]:
+            del self.cursors[row]
+        self.reach = max(self.reach, facts.reach)
+        self.length = facts.length if facts.HasField("length") else self.length
+
+    def facts(self, index: int, row: int) -> lanes.LaneFacts:
+        facts = lanes.LaneFacts(lane=index, reach=self.reach, length=self.length)
+        if (best := max((each for each in self.cursors if each <= row), default=None)) is not None:
+            facts.cursors.add(row=best, text=self.cursors[best])
+        return facts
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.cursors.values())) + _OVERHEAD_BYTES * (1 + len(self.cursors))
+
+
+@dataclass
+class _Epoch:
+    by_lane: dict[int, _Lane] = field(default_factory=dict)
+    witnesses: dict[str, int] = field(default_factory=dict)
+    nbytes: int = _OVERHEAD_BYTES
+    used_at: float = 0.0
+
+    def contradicts(self, facts: lanes.LaneFacts) -> bool:
+        if facts.lane in self.by_lane and self.by_lane[facts.lane].contradicts(facts):
+            return True
+        return any(self.witnesses.get(shard, digest) != digest for shard, digest in facts.witnesses.items())
+
+    def add(self, facts: lanes.LaneFacts) -> None:
+        before = self.by_lane[facts.lane].nbytes if facts.lane in self.by_lane else 0
+        lane = self.by_lane.setdefault(facts.lane, _Lane())
+        lane.add(facts)
+        unseen = [shard for shard in facts.witnesses if shard not in self.witnesses]
+        self.nbytes += lane.nbytes - before + sum(len(shard) + _OVERHEAD_BYTES for shard in unseen)
+        self.witnesses.update(facts.witnesses)
+
+
+class LaneCache:
+    """Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._epochs: OrderedDict[tuple[bytes, int], _Epoch] = OrderedDict()  # the least recently used first
+        self._nbytes = 0
+
+    def trade(self, request: lanes.TradeRequest, now: float) -> lanes.TradeResponse:
+        key = request.stream[:32], request.epoch
+        with self._lock:
+            self._evict(now)
+            known = self._epochs.pop(key, None)
+            self._nbytes -= known.nbytes if known else 0
+            known = known or _Epoch()
+            # From before the request, so that a reader hears if its own lanes once ran otherwise.
+            response = lanes.TradeResponse(
+                facts=[lane.facts(index, request.row) for index, lane in known.by_lane.items()]
+            )
+            if response.facts:
+                response.facts[0].witnesses.update(known.witnesses)
+            # The data has changed. That reader fails, and a new run must not.
+            if any(map(known.contradicts, request.facts)):
+                known = _Epoch()
+            for facts in request.facts:
+                known.add(facts)
+            known.used_at, self._epochs[key] = now, known
+            self._nbytes += known.nbytes
+            return response
+
+    def _evict(self, now: float) -> None:
+        while self._epochs:
+            oldest = next(iter(self._epochs.values()))
+            if self._nbytes <= MAX_BYTES and now - oldest.used_at <= KEEP_SECONDS:
+                return
+            self._nbytes -= self._epochs.popitem(last=False)[1].nbytes

@@ -1,0 +1,100 @@
+import itertools
+import threading
+
+import pytest
+
+import feedline as fl
+from feedline.pipeline.builder import from_shards
+from tests.support.compare import frozen_steps, valid_ids
+from tests.support.streams import Table, ids_of, indexed, spoil, standing_in, tabled
+
+GOOD = [each for each in range(100) if each % 10 != 3]
+
+
+def test_an_indexed_source_gets_a_marked_stand_in_for_a_bad_record(caplog):
+    loader = fl.Loader(standing_in())
+    steps = list(loader.steps())
+    assert sorted(valid_ids(steps)) == GOOD
+    assert {int(each) for step in steps for each in step.data["id"]} == set(GOOD)
+    assert all((step.data["valid"] == step.valid).all() for step in steps)
+    assert loader.stats()["skipped"] == len(caplog.records) == 10
+    assert "skips record 13, on which map(spoil) failed: ValueError: cannot decode" in caplog.text
+
+    halves = [list(fl.Loader(standing_in(), rank=rank, world_size=2)) for rank in range(2)]
+    together = [[*left["id"], *right["id"]] for left, right in zip(*halves, strict=True)]
+    assert together == [step.data["id"].tolist() for step in steps]
+
+
+def test_a_stream_drops_bad_records_and_counts_each_once(caplog):
+    # Among them a lane's last record, and a lane that is all bad.
+    bad = [4, 19, *range(1000, 1020)]
+    loader = fl.Loader(tabled([20, 20, 20], bad=bad).batch(6, tail="pad", lanes=3))
+    assert sorted(valid_ids(loader.steps())) == [each for each in ids_of([20] * 3) if each not in bad]
+    assert loader.stats()["skipped"] == len(caplog.records) == len(bad)
+    assert "skips row 4, on which table failed: it is spoilt" in caplog.text
+
+
+@pytest.mark.parametrize("tail", ["keep", "drop"])
+@pytest.mark.parametrize("source", [indexed(100), tabled([100])], ids=["indexed", "stream"])
+@pytest.mark.parametrize("by_loader", [False, True])
+def test_max_errors_holds_for_each_epoch(source, by_loader, tail):
+    def loader(limit):
+        pipeline = source.map(spoil, on_error="skip", max_errors=1000 if by_loader else limit).batch(
+            5, tail=tail
+        )
+        return fl.Loader(pipeline, max_errors=limit if by_loader else None)
+
+    enough = loader(10)
+    assert [sorted(valid_ids(enough.steps())) for _ in range(2)] == [GOOD, GOOD]
+    steps = loader(9).steps()
+    for _ in range(2):
+        with pytest.raises(fl.PipelineError, match=r"map\(spoil\).*max_errors=9.*cannot decode"):
+            list(steps)
+
+
+@pytest.mark.parametrize("source", [indexed(9), tabled([9])], ids=["indexed", "stream"])
+@pytest.mark.parametrize(
+    "error", [ConnectionResetError(), TimeoutError(), MemoryError(), fl.errors.DataError()]
+)
+def test_what_is_not_the_records_fault_is_never_skipped(source, error):
+    def fail(_):
+        raise error
+
+    with pytest.raises(fl.PipelineError, match=r"map\(fail\) failed") as caught:
+        list(fl.Loader(source.map(fail, on_error="skip")))
+    assert caught.value.__cause__ is error
+
+
+def test_a_run_that_stopped_at_a_bad_record_goes_on_by_skipping_but_not_the_other_way():
+    strict, lenient = (from_shards(Table([40], bad=[25]), limit).batch(4, lanes=2) for limit in (None, 5))
+    stopped, resumed = fl.Loader(strict), fl.Loader(lenient)
+    with pytest.raises(fl.PipelineError, match=r"stage table failed: it is spoilt \(at row 25\)"):
+        list(stopped)
+    resumed.load_state_dict(stopped.state_dict())
+    assert frozen_steps(resumed.steps()) == frozen_steps(
+        itertools.islice(fl.Loader(lenient).steps(), 2, None)
+    )
+    with pytest.raises(fl.StateError, match="skips bad records"):
+        stopped.load_state_dict(resumed.state_dict())
+
+
+class Remote:
+    """Its first read waits alone. The others can only finish if several are under way at once."""
+
+    def __init__(self):
+        self.together = threading.Barrier(7)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if index:
+            self.together.wait(timeout=30)
+        else:
+            threading.Event().wait(0.02)
+        return index
+
+
+def test_slow_reads_of_a_pure_source_overlap_and_keep_their_order():
+    (batch,) = fl.Loader(fl.source(Remote(), pure=True).batch(8))
+    assert batch.tolist() == list(range(8))
