@@ -9,7 +9,11 @@ def build_crd(resource: type[Resource]) -> Manifest:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{kind.plural}.{kind.group}"},
+        "metadata": {
+            "name": f"{kind.plural}.{kind.group}",
+            # Deleting a CRD would delete users' resources.
+            "annotations": {"argocd.argoproj.io/sync-options": "Prune=false,Delete=false"},
+        },
         "spec": {
             "group": kind.group,
             "scope": "Namespaced",
