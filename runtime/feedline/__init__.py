@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import (
+    BadRecordError,
     ConfigError,
+    DataError,
     DeviceError,
     FeedlineError,
     PipelineChangedError,
@@ -19,6 +21,13 @@ from feedline.version import __version__
 if TYPE_CHECKING:
     from feedline.client.handover import Step
     from feedline.client.loader import Loader
+    from feedline.formats.csv import read_csv
+    from feedline.formats.images import read_images
+    from feedline.formats.jsonl import read_jsonl
+    from feedline.formats.parquet import read_parquet
+    from feedline.formats.tfrecord import read_tfrecord
+    from feedline.formats.tokens import read_tokens
+    from feedline.formats.webdataset import read_webdataset
     from feedline.pipeline.builder import Pipeline
     from feedline.pipeline.entrypoint import load_pipeline
     from feedline.pipeline.starts import mix, source, stream
@@ -32,12 +41,21 @@ _LAZY = {
     "Step": "feedline.client.handover",
     "load_pipeline": "feedline.pipeline.entrypoint",
     "mix": "feedline.pipeline.starts",
+    "read_csv": "feedline.formats.csv",
+    "read_images": "feedline.formats.images",
+    "read_jsonl": "feedline.formats.jsonl",
+    "read_parquet": "feedline.formats.parquet",
+    "read_tfrecord": "feedline.formats.tfrecord",
+    "read_tokens": "feedline.formats.tokens",
+    "read_webdataset": "feedline.formats.webdataset",
     "source": "feedline.pipeline.starts",
     "stream": "feedline.pipeline.starts",
 }
 
 __all__ = [
+    "BadRecordError",
     "ConfigError",
+    "DataError",
     "DeviceError",
     "FeedlineError",
     "Loader",
@@ -53,6 +71,13 @@ __all__ = [
     "__version__",
     "load_pipeline",
     "mix",
+    "read_csv",
+    "read_images",
+    "read_jsonl",
+    "read_parquet",
+    "read_tfrecord",
+    "read_tokens",
+    "read_webdataset",
     "source",
     "stream",
 ]

@@ -1,0 +1,128 @@
+"""Finds a CSV file's delimiter and header. Where there is doubt, it names the argument that settles it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from feedline.errors import BadRecordError, DataError
+from feedline.formats.csv_dialect import Dialect, OpenQuoteError
+from feedline.formats.framing import Raw
+from feedline.formats.text import decode
+
+_DELIMITERS = ",;\t|"
+_EXCEL_HINT = re.compile(rb'"?sep=([ -~\t])"?[\r\n]+')
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+
+
+class Layout(NamedTuple):
+    dialect: Dialect
+    names: list[str]
+    header_line: int
+    """Rows begin after the one that starts on this line."""
+    spare: int = 0
+    """How many cells at the end of each row have no name and no value, as after a last delimiter."""
+    is_spaced: bool = False
+    """Whether a space follows each delimiter."""
+
+    def cells(self, row: str) -> list[str]:
+        cells, count = self.dialect.cells(row), len(self.names)
+        if self.is_spaced:
+            cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
+        if len(cells) == count + self.spare and not "".join(cells[count:]).strip():
+            return cells[:count]
+        if len(cells) != count:
+            raise BadRecordError(f"the row has {len(cells)} cells, for {count} columns")
+        return cells
+
+
+class _Reading(NamedTuple):
+    """The first lines as one delimiter splits them."""
+
+    dialect: Dialect
+    rows: list[tuple[Raw, list[str]]]
+
+    @property
+    def width(self) -> int:
+        return len(self.rows[0][1])
+
+    @property
+    def usual_width(self) -> int:
+        """That of most rows, or else of the first."""
+        width, count = Counter(len(cells) for _, cells in self.rows).most_common(1)[0]
+        return width if 2 * count > len(self.rows) else self.width
+
+
+def find_layout(
+    file: str, lines: list[Raw], delimiter: str | None, quote: str | None, names: Sequence[str] | None
+) -> Layout | None:
+    """`lines` are the first of the file, less those that the user said to skip. None if it has no rows."""
+    before = lines[0][1] - 1 if lines else 0
+    if lines and (hint := _EXCEL_HINT.fullmatch(lines[0][2])):
+        delimiter, lines, before = delimiter or hint[1].decode(), lines[1:], before + 1
+    readings = [_read(Dialect(each, quote), lines) for each in delimiter or _DELIMITERS]
+    readings = [reading for reading in readings if reading.rows]
+    if not readings:
+        if quote and (quoted := next((raw for raw in lines if quote.encode() in raw[2]), None)):
+            raise OpenQuoteError(quoted, "in the first row")
+        return None
+    reading = _choose(file, readings)
+    if names is not None:
+        return Layout(reading.dialect, list(names), before)
+    names, ((_, line, _), header) = _names(file, reading), reading.rows[0]
+    rows = [cells for _, cells in reading.rows if len(cells) == len(names)]
+    used = 1 + max(index for cells in rows for index, cell in enumerate(cells) if cell.strip() or not index)
+    is_spaced = used > 1 and all(cell.startswith(" ") for cell in header[1:used])
+    return Layout(reading.dialect, names[:used], line, len(names) - used, is_spaced)
+
+
+def _read(dialect: Dialect, lines: list[Raw]) -> _Reading:
+    rows = []
+    with suppress(OpenQuoteError):
+        for raw in dialect.rows(iter(lines), max_bytes=2**62):
+            try:
+                rows.append((raw, dialect.cells(raw[2].decode(errors="replace"))))
+            except BadRecordError:
+                rows.append((raw, []))
+    return _Reading(dialect, rows)
+
+
+def _choose(file: str, readings: list[_Reading]) -> _Reading:
+    fitting = [reading for reading in readings if reading.width == reading.usual_width > 1]
+    if len(fitting) > 1:
+        choices = " or ".join(f"delimiter={reading.dialect.delimiter!r}" for reading in fitting)
+        raise DataError(f"{file} splits evenly in more than one way. Pass {choices}")
+    return fitting[0] if fitting else max(readings, key=lambda reading: (reading.usual_width, reading.width))
+
+
+def _names(file: str, reading: _Reading) -> list[str]:
+    (_, line, data), cells = reading.rows[0]
+    width = reading.usual_width
+    if len(cells) != width or _is_title(cells):
+        tables = (raw[1] for raw, cells in reading.rows if len(cells) == width and not _is_title(cells))
+        start = next(tables, line + 1)
+        raise DataError(
+            f"{file}, line {line} does not name the {width} columns that {reading.dialect.delimiter!r} makes "
+            f"of the rows. If it is a title and line {start} is the header, pass skip_rows={start - 1}. "
+            "Otherwise mend the header, or pass the right delimiter"
+        )
+    try:
+        cells = [cell.strip() for cell in reading.dialect.cells(decode(data))]
+    except BadRecordError as error:
+        raise DataError(f"{file}, line {line}: {error}") from None
+    if all(map(_NUMBER.fullmatch, cells)):
+        raise DataError(
+            f"{file}, line {line} has only numbers, so it may be no header. Pass names=[...], "
+            f"with skip_rows={line} if it is one"
+        )
+    names = [cell or f"column_{index}" for index, cell in enumerate(cells)]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise DataError(f"{file} has {count} columns named {name!r}. Pass names=[...] and skip_rows={line}")
+    return names
+
+
+def _is_title(cells: list[str]) -> bool:
+    """A spreadsheet pads a title to the table's width."""
+    return len(cells) > 1 and not any(cell.strip() for cell in cells[1:])
