@@ -100,7 +100,7 @@ class Manager:
         reconcilers: list[Reconciler[Any]] = [
             DataServiceReconciler(self._mirrored_client, self._config),
             # A restart must be counted once, so jobs are judged on fresh reads.
-            TPUJobReconciler(self._client),
+            TPUJobReconciler(self._client, self._config),
         ]
         self._controllers = [Controller(self._client, each, scopes=self._scopes) for each in reconcilers]
         try:

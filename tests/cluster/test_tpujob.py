@@ -1,137 +1,195 @@
+"""A job's life cycle, with hosts that do as they are told."""
+
 import json
 
 import pytest
 
-from tests.cluster.kubectl import eventually
+from tests.cluster.chart import OPERATOR, OPERATOR_PODS
+from tests.cluster.gangs import PUPPET, Gang
+from tests.cluster.kubectl import CommandError, eventually
 from tests.cluster.manifests import code, data_service, tpu_job
 
 pytestmark = pytest.mark.cluster
 
-OWNED = "feedline.dev/tpu-job=job"
-SLEEP = "import time; time.sleep(600)"
 
-# Like a trainer that saves a checkpoint when it is preempted.
-EXIT_CLEANLY = """
-import os, signal, time
-
-signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-print("training", flush=True)
-time.sleep(600)
-"""
-
-# Each host greets the first one by its name in TPU_WORKER_HOSTNAMES, and prints its own environment.
-MEET = """
-import json, os, socket, time
-
-hosts = os.environ["TPU_WORKER_HOSTNAMES"].split(",")
-port = int(os.environ["JAX_COORDINATOR_PORT"])
-if os.environ["TPU_WORKER_ID"] == "0":
-    socket.create_server(("", port)).accept()
-else:
-    while True:
-        try:
-            socket.create_connection((hosts[0], port), timeout=2)
-            break
-        except OSError:
-            time.sleep(0.2)
-print(json.dumps({**os.environ, "uid": os.getuid(), "hostname": socket.gethostname()}))
-"""
+def puppets(kube, name="job", grace=30, **spec):
+    kube.apply(tpu_job(PUPPET, name, grace=grace, **{"backoffSeconds": 0} | spec))
+    return Gang(kube, name)
 
 
-def host_log(kube, index):
-    return kube("logs", f"--selector={OWNED},batch.kubernetes.io/job-completion-index={index}", "--tail=-1")
+def evict(kube, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{kube.namespace}/pods/{pod}/eviction"
+    kube("create", f"--raw={path}", "--filename=-", stdin=json.dumps(eviction))
 
 
-def test_hosts_find_each_other_and_a_finished_job_never_runs_again(kube):
+def test_a_job_waits_for_its_data_runs_once_and_expires(kube):
     # The two kinds may share a name.
-    kube.apply(tpu_job(MEET, dataService="job", jobName="learner"))
-    kube.wait_for("tpujob/job", "Running", "DataServiceNotFound")
+    script = "import json, os; print(json.dumps({**os.environ, 'uid': os.getuid()}))"
+    kube.apply(tpu_job(script, sidecar=True, dataService="job", jobName="learner"))
+    gang = Gang(kube)
+    gang.wait_for("DataServiceNotFound")
     assert not kube.names("jobs")
-    kube.apply(code(), data_service("job", replicas=0))
 
-    assert kube.wait_for("tpujob/job", "Succeeded", "Completed")["status"] == "True"
+    unschedulable = {"template": {"spec": {"nodeSelector": {"no": "such-node"}}}}
+    kube.apply(code(), data_service("job", replicas=0, dispatcher=unschedulable))
+    gang.wait_for("WaitingForDataService")
+    eventually(lambda: len(gang.pods()) == 2, "the pods")
+    muster = ("logs", gang.pod_name("0-0"), "--container=muster", "--ignore-errors")
+    eventually(
+        lambda: (
+            "running" in json.dumps(gang.pods()["job-0-0"]["status"].get("initContainerStatuses", [{}])[-1])
+        ),
+        "the muster",
+    )
+    eventually(lambda: "waiting for the data service" in kube(*muster), "the pod to wait")
+    kube.apply(data_service("job", replicas=0))
+
+    status = gang.wait_for_state("Succeeded", attempt=0)
     for index in range(2):
-        seen = json.loads(host_log(kube, index))
-        assert (seen["FEEDLINE_RANK"], seen["FEEDLINE_WORLD_SIZE"]) == (str(index), "2")
+        seen = json.loads(gang.log(f"0-{index}"))
+        assert (seen["FEEDLINE_RANK"], seen["FEEDLINE_WORLD_SIZE"], seen["uid"]) == (str(index), "2", 65532)
         assert seen["FEEDLINE_SERVICE"] == kube.get("dataservice/job")["status"]["address"]
-        assert (seen["uid"], seen["hostname"]) == (65532, f"job-0-{index}")
-    status = kube.get("tpujob/job")["status"]
     assert status["resolver"] == {"jobName": "learner", "master": "grpc://job-0-0.job-hosts:8482"}
-    assert kube("get", "tpujobs", "--no-headers").split()[:6] == [
-        "job",
-        "Succeeded",
-        "Completed",
-        "v5e",
-        "2x4",
-        "2",
-    ]
+    header, row = (line.split() for line in kube("get", "tpujobs").splitlines())
+    assert " ".join(header) == "NAME STATE REASON ACCELERATOR TOPOLOGY HOSTS READY RESTARTS DISRUPTIONS AGE"
+    assert " ".join(row[:-1]) == "job Succeeded Completed v5e 2x4 2 0 0 0"
 
     kube("delete", "job/job-0", "--cascade=foreground")
-    # By the end of a later job, the operator has long since seen the deletion.
-    kube.apply(tpu_job(name="later", topology="1x1", sidecar=True))
-    kube.wait_for("tpujob/later", "Succeeded", "Completed")
-    assert not kube.names("jobs,pods", OWNED)
-    assert kube.get("tpujob/job")["status"] == status
+    for generation, suspend in enumerate((True, False), 2):
+        kube.patch(gang.target, {"spec": {"suspend": suspend}})
+        expected = status | {"observedGeneration": generation}
+        eventually(lambda expected=expected: gang.status == expected, "a pass that changes nothing else")
+    assert not kube.names("jobs,pods", gang.selector)
+
+    kube.patch(gang.target, {"spec": {"ttlSecondsAfterFinished": 1}})
+    eventually(lambda: not kube.get(gang.target) and not kube.get("service/job-hosts"), "the job to expire")
 
 
-def test_one_failed_host_fails_the_job_and_stops_its_peer(kube):
-    script = f"import os, sys\nif os.environ['FEEDLINE_RANK'] == '1': sys.exit('loss is NaN')\n{SLEEP}"
-    kube.apply(tpu_job(script, sidecar=True))
+@pytest.mark.timeout(300)
+def test_slices_restart_together_and_only_failures_count(kube):
+    gang = puppets(kube, topology="2x2", slices=2, maxRestarts=1)
+    hosts = ("0-0", "1-0")
+    first = gang.puppets(0, hosts)
+    for name in ("FEEDLINE_RANK", "MEGASCALE_SLICE_ID"):
+        assert [each[name] for each in first] == ["0", "1"]
+    eventually(lambda: gang.status["readyHosts"] == 2, "both hosts to be ready")
 
-    failed = kube.wait_for("tpujob/job", "Failed", "HostFailed")
-    assert "pod job-0-1-" in failed["message"]
-    assert "exited with code 1: loss is NaN" in failed["message"]
-    assert kube.condition("tpujob/job", "Running")["status"] == "False"
-    eventually(lambda: len(kube.names("pods", OWNED)) == 1, "the other host to be stopped")
-    assert host_log(kube, 1) == "loss is NaN\n"
-    assert ("Warning", "HostFailed") in kube.events("TPUJob")
+    # A finalizer stands in for a pod that is slow to go.
+    straggler = f"pod/{gang.pod_name('0-0')}"
+    hold = [{"op": "add", "path": "/metadata/finalizers/-", "value": "feedline.dev/test"}]
+    kube("patch", straggler, "--type=json", f"--patch={json.dumps(hold)}")
+    try:
+        gang.tell("1-0", 3)
+        gang.wait_for("WaitingForOldPods")
+        eventually(lambda: len(gang.pods()) == 1, "the other pod to go")
+        assert not kube.names("jobs")
+    finally:
+        kube.patch(straggler, {"metadata": {"finalizers": None}})
+    assert {each["FEEDLINE_ATTEMPT"] for each in gang.puppets(1, hosts)} == {"1"}
+    assert gang.counts == (1, 1, 0)
+
+    # No restart is left, and the evicted host exits with 0.
+    evict(kube, gang.pod_name("0-0"))
+    gang.puppets(2, hosts)
+    assert gang.counts == (2, 1, 1)
+    assert gang.status["lastDisruption"]["reason"] == "EvictionByEvictionAPI"
+
+    gang.tell("0-0", 4)
+    assert "pod job-0-0-" in gang.wait_for("HostFailed", type_="Failed")["message"]
+    failures = [gang.status[key] for key in ("firstFailure", "lastFailure")]
+    assert [(each["host"], each["exitCode"], each["attempt"]) for each in failures] == [
+        ("job-1-0", 3, 0),
+        ("job-0-0", 4, 2),
+    ]
+    assert failures[0]["lastWords"].endswith("told to exit with 3")
+    assert {pod["status"]["phase"] for pod in gang.pods().values()} <= {"Failed", "Succeeded"}
+    assert all('"FEEDLINE_ATTEMPT": "2"' in gang.log(host) for host in hosts)
+    assert {("Warning", "HostFailed"), ("Warning", "Disrupted")} <= set(kube.events("TPUJob"))
 
 
-def test_a_deleted_host_fails_the_job_even_if_it_exits_with_0(kube):
-    kube.apply(tpu_job(EXIT_CLEANLY, grace=30))
-    kube.wait_for("tpujob/job", "Running", "HostsRunning")
-    eventually(lambda: host_log(kube, 0) == host_log(kube, 1) == "training\n", "the signal handlers")
+def test_a_suspended_job_can_be_reshaped_and_a_fatal_code_ends_it(kube):
+    gang = puppets(kube, topology="2x2", fatalExitCodes=[42])
+    gang.puppets(0, ["0-0"])
+    for change in ({"topology": "2x4"}, {"slices": 2}, {"topology": "2x4", "suspend": True}):
+        with pytest.raises(CommandError, match="can change only while the job is suspended"):
+            kube.patch(gang.target, {"spec": change})
+    with pytest.raises(CommandError, match="template can change only while"):
+        kube.apply(tpu_job("print()", topology="2x2", grace=30))
 
-    kube("delete", min(kube.names("pods", OWNED)), "--wait=false")
+    kube.patch(gang.target, {"spec": {"suspend": True, "maxRestarts": 5}})
+    assert gang.wait_for("Suspended", type_="Suspended")["status"] == "True"
+    eventually(lambda: not kube.names("jobs,pods"), "the pods to go")
+    with pytest.raises(CommandError, match="jobName cannot change"):
+        kube.patch(gang.target, {"spec": {"jobName": "other"}})
+    kube.patch(gang.target, {"spec": {"topology": "2x4", "suspend": False}})
+    assert [each["FEEDLINE_WORLD_SIZE"] for each in gang.puppets(1)] == ["2", "2"]
+    assert kube.condition(gang.target, "Suspended")["status"] == "False"
 
-    kube.wait_for("tpujob/job", "Failed", "HostFailed", saying="deleted")
-    eventually(lambda: not kube.names("pods", OWNED), "the other host to be stopped")
+    gang.tell("0-1", 42)
+    gang.wait_for("FatalExitCode", saying="exited with code 42", type_="Failed")
+    assert gang.counts == (1, 0, 0)
 
 
 def test_a_deleted_service_comes_back_and_a_deleted_job_does_not(kube):
-    kube.apply(tpu_job(SLEEP))
-    assert kube.wait_for("tpujob/job", "Running", "HostsRunning")["status"] == "True"
-    assert kube.get("tpujob/job")["status"]["jobUid"] == kube.get("job/job-0")["metadata"]["uid"]
-
+    gang = puppets(kube, topology="1x1")
+    gang.puppets(0, ["0-0"])
     kube("delete", "service/job-hosts")
     eventually(lambda: kube.get("service/job-hosts"), "the Service to come back")
 
     kube("delete", "job/job-0")
-    kube.wait_for("tpujob/job", "Failed", "JobDeleted")
+    gang.wait_for("JobDeleted", type_="Failed")
     assert not kube.names("jobs")
 
-    kube("delete", "tpujob/job")
-    eventually(lambda: not kube.names("jobs,services,pods", OWNED), "the children to be collected")
+
+def test_what_keeps_a_job_pending_shows_until_its_deadline(kube):
+    misspelt, no_image = tpu_job(name="misspelt"), tpu_job(name="no-image", topology="1x1")
+    misspelt["spec"]["template"]["spec"]["restart_policy"] = "OnFailure"
+    no_image["spec"]["template"]["spec"]["containers"][0] |= {"image": "absent", "imagePullPolicy": "Never"}
+    huge = tpu_job(name="j" * 40, accelerator="tpu7x-18432", topology=None)
+    kube.apply(misspelt, no_image, huge)
+    Gang(kube, "misspelt").wait_for("Rejected", saying="restart_policy")
+    Gang(kube, "no-image").wait_for("ImagePullFailed")
+    Gang(kube, "j" * 40).wait_for("InvalidSpec", saying="shorter name")
+
+    kube("create", "quota", "small", "--hard=pods=2")
+    eventually(lambda: kube.get("quota/small").get("status", {}).get("used"), "the quota to be counted")
+    gang = puppets(kube, topology="1x1", slices=2)
+    gang.wait_for("PodsRefused", saying="quota: small")
+    (admitted,) = eventually(gang.pods, "one pod").values()
+    assert admitted["spec"]["schedulingGates"], "half a gang must take no node"
+
+    for name in ("job", "no-image"):
+        kube.patch(f"tpujob/{name}", {"spec": {"activeDeadlineSeconds": 1}})
+        Gang(kube, name).wait_for("DeadlineExceeded", type_="Failed")
+    eventually(lambda: {pod["status"]["phase"] for pod in kube.list("pods")} == {"Failed"}, "the pods to end")
 
 
-def test_a_real_job_waits_for_tpu_nodes(kube):
-    kube.apply(tpu_job(rehearsal=False, topology="4x4"))
+@pytest.mark.exclusive
+@pytest.mark.timeout(300)
+def test_what_happens_while_the_operator_is_down_is_judged_the_same(kube, system):
+    deleted, finished = (puppets(kube, name, topology="1x1") for name in ("deleted", "finished"))
+    crashed = puppets(kube, "crashed")
+    crashed.puppets(0)
+    for gang in (deleted, finished):
+        gang.puppets(0, ["0-0"])
 
-    kube.wait_for("tpujob/job", "Running", "Unschedulable", saying="node affinity/selector")
-    eventually(lambda: len(kube.names("pods", OWNED)) == 4, "a pod for each host")
-    for pod in kube.list("pods", OWNED):
-        assert pod["spec"]["nodeSelector"]["cloud.google.com/gke-tpu-topology"] == "4x4"
-        assert pod["spec"]["containers"][0]["resources"]["limits"] == {"google.com/tpu": "4"}
+    replicas = system.get(OPERATOR)["spec"]["replicas"]
+    system("scale", OPERATOR, "--replicas=0")
+    try:
+        eventually(lambda: not system.names("pods", OPERATOR_PODS), "the operator to end")
+        crashed.tell("0-1", 1)
+        finished.tell("0-0", 0)
+        kube("delete", "pod", deleted.pod_name("0-0"))
+        kube("wait", "job/finished-0", "--for=condition=Complete")
+        kube("delete", "pod", finished.pod_name("0-0"))
+    finally:
+        system("scale", OPERATOR, f"--replicas={replicas}")
 
-
-def test_a_quota_that_refuses_a_host_shows_in_the_conditions(kube):
-    kube("create", "quota", "small", "--hard=pods=1")
-    kube.apply(tpu_job(SLEEP))
-    kube.wait_for("tpujob/job", "Running", "PodsRefused", saying="quota: small")
-
-
-def test_a_misspelt_template_shows_in_the_conditions(kube):
-    job = tpu_job()
-    job["spec"]["template"]["spec"]["restart_policy"] = "OnFailure"
-    kube.apply(job)
-    kube.wait_for("tpujob/job", "Running", "Rejected", saying="restart_policy")
+    finished.wait_for_state("Succeeded", attempt=0)
+    # Again, in the midst of the restarts.
+    system("delete", "pods", f"--selector={OPERATOR_PODS}", "--wait=false")
+    for gang, counts in ((deleted, (1, 0, 1)), (crashed, (1, 1, 0))):
+        gang.wait_for_state("Running", attempt=1)
+        assert gang.counts == counts
+    assert crashed.status["firstFailure"]["host"] == "crashed-0-1"

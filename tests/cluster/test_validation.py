@@ -42,7 +42,7 @@ REFUSALS = {
         f"tensorflow {field}": (tensorflow_service(**spec), f"tensorflow engine takes no {field}")
         for field, spec in NATIVE_ONLY.items()
     },
-    "accelerator": (tpu_job(accelerator="v9"), 'supported values: "v5e"'),
+    "accelerator": (tpu_job(accelerator="v9"), "must be one of v4, v5e, v5p, v6e, tpu7x"),
     "topology": (tpu_job(topology="3x3"), "topology of v5e must be one of 1x1, 2x2, 2x4"),
     "no containers": (tpu_job(template={"spec": {"containers": []}}), "at least 1 items"),
     "lone restarts": (
@@ -82,12 +82,3 @@ def test_the_engine_cannot_change(kube):
 def test_kubectl_explains_a_field(api):
     explained = " ".join(api("explain", "dataservice.spec.workers.autoscaling").split())
     assert "minReplicas <integer> The fewest workers." in explained
-
-
-def test_a_job_cannot_change(kube):
-    job = tpu_job(dataService="absent")
-    kube.apply(job)
-    kube("label", "tpujob/job", "team=vision")
-    for edited in (tpu_job(dataService="absent", topology="4x4"), tpu_job("print()", dataService="absent")):
-        with pytest.raises(CommandError, match="spec cannot change"):
-            kube.apply(edited)

@@ -1,40 +1,114 @@
-"""Says which host made a Job fail, and how."""
+"""Says what ended an attempt: a disruption, or the failure of a host."""
+
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from functools import partial
 
 from feedline_operator.api.kinds import Manifest
-from feedline_operator.objects.diagnosis import container_statuses, describe_exit, phase_of
-from feedline_operator.objects.metadata import is_terminating, name_of
+from feedline_operator.api.tpujob_status import Incident
+from feedline_operator.objects.conditions import true_condition
+from feedline_operator.objects.diagnosis import describe_exit, phase_of
+from feedline_operator.objects.metadata import name_of
+from feedline_operator.tpujob.roster import STOP_DEADLINE, Host
+
+_LAST_WORDS_LENGTH = 2048
+_ABORT = 134
+_STOP_SIGNALS = (137, 143)
+# What the kubelet reports of a container whose end it missed, as in a reboot, or that never started.
+_UNSEEN_EXITS = ("ContainerStatusUnknown", "Unknown")
+# Without DisruptionTarget, these are for passing a limit that the pod itself has.
+_OWN_LIMITS = ("Evicted", "DeadlineExceeded")
 
 
-def explain_failure(failure: Manifest, pods: list[Manifest]) -> str:
-    """`failure` is the Job's condition."""
-    return (
-        _first_exit(pods)
-        or _turned_away(pods)
-        or f"A host's pod was deleted or evicted, or its node was lost ({failure.get('reason')})"
+def disruption_of(host: Host, attempt: int, now: datetime) -> Incident | None:
+    """What Kubernetes or a person did to a host. Its exit code then means nothing, and nor do its peers'."""
+    pod = host.pod or {}
+    status = pod.get("status", {})
+    if condition := true_condition(pod, "DisruptionTarget"):
+        reason, detail = condition.get("reason", "Disrupted"), condition.get("message", "it was disrupted")
+    elif host.is_taken_away:
+        reason, detail = "PodDeleted", "its pod was deleted, or went with its node"
+    elif phase_of(pod) == "Failed" and not (
+        host.was_stopped or status.get("reason") in _OWN_LIMITS or _errors(host)
+    ):
+        reason, detail = (
+            status.get("reason", "NodeLost"),
+            status.get("message", "its node lost its containers"),
+        )
+    else:
+        return None
+    return Incident(
+        attempt=attempt,
+        host=host.name,
+        pod=name_of(pod) if pod else None,
+        reason=reason,
+        message=f"Host {host.name} was disrupted ({reason}): {detail}"[:_LAST_WORDS_LENGTH],
+        time=now,
     )
 
 
-def _first_exit(pods: list[Manifest]) -> str | None:
-    """The earliest failure, since the peers of a failed host soon fail too."""
-    exits = [
-        (ended.get("finishedAt") or "", is_terminating(pod), describe_exit(pod, container["name"], ended))
-        for pod in pods
-        for container in container_statuses(pod)
-        if container["name"] not in _sidecars(pod)
-        and (ended := container.get("state", {}).get("terminated"))
-        and ended["exitCode"] != 0
+def failures_of(hosts: Iterable[Host], attempt: int, stop_time: datetime) -> list[Incident]:
+    """Of hosts that should still be running. The likeliest cause is first, since its peers soon fail too."""
+
+    def precedence(pair: tuple[Host, Incident]) -> tuple[datetime, bool, bool]:
+        # Times are whole seconds. A framework that has lost a peer tends to abort.
+        host, incident = pair
+        return incident.time, host.was_stopped, incident.exit_code == _ABORT
+
+    found = [(host, incident) for host in hosts for incident in _failures(host, attempt, stop_time)]
+    return [incident for _, incident in sorted(found, key=precedence)]
+
+
+def ran_undisturbed(batch_job: Manifest, job_events: list[Manifest], killings: list[Manifest]) -> bool:
+    """For a complete Job whose pods went unseen: did they go after they had finished, or before?
+
+    The kubelet announces each running container that it kills. The Job's own event shows that the events of
+    that time have not expired.
+    """
+    of_this_job = re.compile(rf"{re.escape(name_of(batch_job))}-[0-9]+-[a-z0-9]{{5}}")
+    created = batch_job["metadata"]["creationTimestamp"]
+    return any(event["reason"] == "Completed" for event in job_events) and not any(
+        of_this_job.fullmatch(event["involvedObject"]["name"])
+        and (event.get("lastTimestamp") or "~") >= created
+        for event in killings
+    )
+
+
+def _failures(host: Host, attempt: int, stop_time: datetime) -> Iterator[Incident]:
+    if host.pod is None:
+        return
+    status = host.pod.get("status", {})
+    incident = partial(Incident, attempt=attempt, host=host.name, pod=name_of(host.pod))
+    over_its_limit = (
+        phase_of(host.pod) == "Failed"
+        and status.get("reason") in _OWN_LIMITS
+        and host.pod["spec"].get("activeDeadlineSeconds") != STOP_DEADLINE
+    )
+    if over_its_limit:
+        message = f"Pod {name_of(host.pod)} failed: {status.get('message', status['reason'])}"
+        yield incident(reason=status["reason"], message=message, time=stop_time)
+        return
+    # A host that has finished gets here only if it is a server, which was to run until the end.
+    for container in host.exits.keys() & {host.trainer} if host.has_finished else _errors(host):
+        ended = host.exits[container]
+        time = datetime.fromisoformat(ended["finishedAt"]) if ended.get("finishedAt") else stop_time
+        if host.was_stopped and (time > stop_time or ended["exitCode"] in _STOP_SIGNALS):
+            continue
+        yield incident(
+            container=container,
+            exit_code=ended["exitCode"],
+            last_words=ended.get("message", "").strip()[-_LAST_WORDS_LENGTH:] or None,
+            reason=ended.get("reason", "Error"),
+            message=describe_exit(host.pod, container, ended),
+            time=time,
+        )
+
+
+def _errors(host: Host) -> list[str]:
+    """The containers that exited with an error."""
+    return [
+        container
+        for container, ended in host.exits.items()
+        if ended["exitCode"] != 0 and ended.get("reason") not in _UNSEEN_EXITS
     ]
-    return min(exits)[-1] if exits else None
-
-
-def _sidecars(pod: Manifest) -> set[str]:
-    """The kubelet kills these when the trainer exits, and their exit fails no pod."""
-    containers = pod.get("spec", {}).get("initContainers", ())
-    return {each["name"] for each in containers if each.get("restartPolicy") == "Always"}
-
-
-def _turned_away(pods: list[Manifest]) -> str | None:
-    for pod in pods:
-        if phase_of(pod) == "Failed":
-            return f"Pod {name_of(pod)} failed: {pod['status'].get('message', 'the kubelet gave no reason')}"
-    return None

@@ -1,77 +1,112 @@
-"""The Indexed Job that runs one trainer on each host of a slice."""
+"""The Indexed Jobs of one attempt: one for each slice, and one for TensorFlow's coordinator."""
 
-from feedline.tpu import HOST_INDEX_VARIABLES, SliceShape, gang_environment, slice_shape
+from collections.abc import Callable
+from functools import partial
+
+from feedline.tpu import Gang, coordinator_environment, index_variables, rank_variables, slice_environment
 from feedline_operator.api.kinds import JOB, Manifest
 from feedline_operator.api.tpujob import TPUJob
+from feedline_operator.config import OperatorConfig
 from feedline_operator.objects.concessions import customized
 from feedline_operator.objects.merge import merge
-from feedline_operator.objects.metadata import child, labels
-from feedline_operator.objects.pods import base_template, field_variable, variables
-from feedline_operator.tpujob.hosts import TRAINER, gang_of, slice_name, subdomain
-from feedline_operator.tpujob.placement import build_placement
+from feedline_operator.objects.metadata import child, digest, labels
+from feedline_operator.objects.pods import base_template, field_variable, tls_overlay, variables
+from feedline_operator.tpujob.hosts import (
+    ATTEMPT_LABEL,
+    INDEX_ANNOTATION,
+    RANK_ANNOTATION,
+    RANK_GATE,
+    SLICE_LABEL,
+    SPEC_ANNOTATION,
+    TRAINER,
+    coordinator_name,
+    gang_of,
+    shape_of,
+    slice_name,
+    spec_digest,
+    subdomain,
+)
+from feedline_operator.tpujob.loose import extended, without
+from feedline_operator.tpujob.placement import off_tpus, on_tpus
+from feedline_operator.tpujob.programs import as_tensorflow_server, with_muster
 
-_INDEX_FIELD = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
-_NOTICE_SECONDS = 3
+# Kueue would admit each Job or pod that has it by itself, and so half a gang.
+_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
-
-def build_job(job: TPUJob) -> Manifest:
-    shape = slice_shape(job.spec.accelerator, job.spec.topology)
-    return child(
-        job,
-        JOB,
-        slice_name(job),
-        TRAINER,
-        spec={
-            "completionMode": "Indexed",
-            "completions": shape.hosts,
-            "parallelism": shape.hosts,
-            # A lone replacement could not rejoin its peers, so one host's failure ends them all.
-            "backoffLimit": 0,
-            # A pod fails as soon as it is deleted, even if its trainer then saves and exits with 0.
-            "podReplacementPolicy": "TerminatingOrFailed",
-            "template": _pod_template(job, shape),
-        },
-    )
-
-
-def _pod_template(job: TPUJob, shape: SliceShape) -> Manifest:
-    trainer = _trainer_container(job)
-    environment = variables(gang_environment(gang_of(job)))
-    environment += [field_variable(name, _INDEX_FIELD) for name in HOST_INDEX_VARIABLES]
-
-    ours = base_template({"name": trainer, "env": environment})
-    template = customized(ours, job.spec.template.to_manifest())
-    template["spec"] = _with_delayed_stop(_with_native_sidecars(template["spec"]))
-    if not job.spec.rehearsal:
-        template = merge(template, build_placement(shape, trainer))
-    identity = {
-        "metadata": {"labels": labels(job, TRAINER)},
-        "spec": {"restartPolicy": "Never", "subdomain": subdomain(job)},
-    }
-    return merge(template, identity)
+_PodBuilder = Callable[[list[Manifest]], Manifest]
+"""Makes the pod's template from the trainer's variables."""
 
 
-def _with_native_sidecars(spec: Manifest) -> Manifest:
-    """A pod outlives its trainer for as long as any other entry of `containers` runs."""
-    trainer, *others = spec["containers"]
-    if not others:
-        return spec
-    sidecars = [container | {"restartPolicy": "Always"} for container in others]
-    return spec | {"containers": [trainer], "initContainers": [*spec.get("initContainers", ()), *sidecars]}
+def build_jobs(job: TPUJob, config: OperatorConfig, tls_secret: str | None = None) -> list[Manifest]:
+    """`tls_secret` is that of the job's DataService."""
+    gang, pod = gang_of(job), partial(_users_pod, job, config, tls_secret)
+    jobs = [_slice_job(job, gang, index, pod) for index in range(gang.slices)]
+    return [*jobs, _coordinator_job(job, gang, pod)] if gang.has_coordinator else jobs
 
 
-def _with_delayed_stop(spec: Manifest) -> Manifest:
-    """The Job controller looks a second late, and counts a deleted pod that has exited with 0 as done."""
-    grace = spec.get("terminationGracePeriodSeconds")
-    seconds = min(_NOTICE_SECONDS, grace) if isinstance(grace, int) else _NOTICE_SECONDS
-    (trainer,) = spec["containers"]
-    lifecycle = trainer.get("lifecycle", {})
-    if seconds <= 0 or not isinstance(lifecycle, dict):
-        return spec
-    hooks = {"preStop": {"sleep": {"seconds": seconds}}} | lifecycle
-    return spec | {"containers": [trainer | {"lifecycle": hooks}]}
-
-
-def _trainer_container(job: TPUJob) -> str:
+def trainer_name(job: TPUJob) -> str:
     names = [container.name for container in job.spec.template.spec.containers]
     return TRAINER if TRAINER in names else names[0]
+
+
+def _slice_job(job: TPUJob, gang: Gang, index: int, pod: _PodBuilder) -> Manifest:
+    name = slice_name(job, index)
+    # A pod's spec cannot add a slice's offset to an index. So the operator writes each rank on its pod.
+    rank = RANK_ANNOTATION if gang.slices > 1 else INDEX_ANNOTATION
+    environment = [
+        *variables(slice_environment(gang, index)),
+        *(
+            field_variable(each, f"metadata.annotations['{INDEX_ANNOTATION}']")
+            for each in index_variables(gang)
+        ),
+        *(field_variable(each, f"metadata.annotations['{rank}']") for each in rank_variables(gang)),
+    ]
+    template = with_muster(pod(environment), job, gang, name, index)
+    if gang.has_coordinator:
+        template = as_tensorflow_server(template, job, gang)
+    if gang.rehearsal:
+        template = off_tpus(template)
+    else:
+        template = on_tpus(template, shape_of(job), digest([job.metadata.uid, index]))
+    if gang.slices > 1:
+        template = extended(template, ("spec", "schedulingGates"), [{"name": RANK_GATE}])
+    return _indexed_job(job, name, gang.hosts_per_slice, template, {SLICE_LABEL: str(index)})
+
+
+def _coordinator_job(job: TPUJob, gang: Gang, pod: _PodBuilder) -> Manifest:
+    name = coordinator_name(job)
+    template = pod(variables(coordinator_environment(gang)))
+    return _indexed_job(job, name, 1, off_tpus(with_muster(template, job, gang, name, 0)), {})
+
+
+def _users_pod(
+    job: TPUJob, config: OperatorConfig, tls_secret: str | None, environment: list[Manifest]
+) -> Manifest:
+    """The trainer is its only entry of `containers`, since a pod lives for as long as any of those runs."""
+    ours = base_template({"name": trainer_name(job), "env": environment})
+    if tls_secret:
+        ours = merge(ours, tls_overlay(trainer_name(job), tls_secret))
+    template = customized(merge(ours, config.pod_defaults.trainer), job.spec.template.to_manifest())
+    template = without(template, ("metadata", "labels"), {_QUEUE_LABEL})
+    trainer, *others = template["spec"]["containers"]
+    template["spec"]["containers"] = [trainer]
+    if others:
+        sidecars = [container | {"restartPolicy": "Always"} for container in others]
+        template = extended(template, ("spec", "initContainers"), sidecars)
+    return template
+
+
+def _indexed_job(job: TPUJob, name: str, pods: int, template: Manifest, marks: dict[str, str]) -> Manifest:
+    ours = {"labels": labels(job, TRAINER) | marks | {ATTEMPT_LABEL: str(job.status.attempt)}}
+    identity = {"metadata": ours, "spec": {"restartPolicy": "Never", "subdomain": subdomain(job)}}
+    spec = {
+        "completionMode": "Indexed",
+        "completions": pods,
+        "parallelism": pods,
+        # Unlike backoffLimit, this neither replaces a failed pod nor deletes its peers. So every log stays,
+        # and a pod that is deleted was deleted by somebody else.
+        "backoffLimitPerIndex": 0,
+        "template": merge(template, identity),
+    }
+    metadata = ours | {"annotations": {SPEC_ANNOTATION: spec_digest(job)}}
+    return merge(child(job, JOB, name, TRAINER, spec=spec), {"metadata": metadata})

@@ -1,21 +1,63 @@
 """What puts a slice's pods on GKE's TPU nodes."""
 
 from feedline.tpu import SliceShape
-from feedline_operator.api.kinds import Manifest
+from feedline_operator.api.kinds import GROUP, Manifest
+from feedline_operator.objects.merge import merge
+from feedline_operator.objects.metadata import digest
+from feedline_operator.tpujob.loose import extended, without
 
 TPU_RESOURCE = "google.com/tpu"
+ACCELERATOR_LABEL = "cloud.google.com/gke-tpu-accelerator"
+TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-topology"
+
+_NODE_POOL_LABEL = "cloud.google.com/gke-nodepool"
+_PLACEMENT_POLICY_LABEL = "cloud.google.com/placement-policy-name"
+_SLICE_KEY_LABEL = f"{GROUP}/slice-key"
+_PRIORITY_LABEL = f"{GROUP}/priority-key"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def build_placement(shape: SliceShape, trainer: str) -> Manifest:
-    """A pod template to lay over the user's: a pod that takes only some of its host's chips cannot run."""
+def on_tpus(template: Manifest, shape: SliceShape, slice_key: str) -> Manifest:
+    """`template` has one container. `slice_key` is unique to the slice in the whole cluster."""
     chips = {TPU_RESOURCE: str(shape.chips_per_host)}
+    (trainer,) = template["spec"]["containers"]
+    ours = {
+        "nodeSelector": {ACCELERATOR_LABEL: shape.node_label, TOPOLOGY_LABEL: shape.topology},
+        "tolerations": [{"key": TPU_RESOURCE, "operator": "Exists"}],
+        "containers": [{"name": trainer["name"], "resources": {"requests": chips, "limits": chips}}],
+    }
+    template = merge({"spec": ours}, template)
+    # A pool of single-host slices holds many, and one job must not claim them all.
+    return _alone_on_a_node_pool(template, slice_key) if shape.hosts > 1 else template
+
+
+def off_tpus(template: Manifest) -> Manifest:
+    """Takes out what the user wrote for TPU nodes, for a rehearsal or a coordinator."""
+    (trainer,) = template["spec"]["containers"]
+    for amounts in ("requests", "limits"):
+        trainer = without(trainer, ("resources", amounts), {TPU_RESOURCE})
+    selectors = {ACCELERATOR_LABEL, TOPOLOGY_LABEL, _PLACEMENT_POLICY_LABEL}
+    spec = without(template["spec"], ("nodeSelector",), selectors)
+    return template | {"spec": spec | {"containers": [trainer]}}
+
+
+def _alone_on_a_node_pool(template: Manifest, slice_key: str) -> Manifest:
+    priority = digest(template["spec"].get("priorityClassName", ""))
+    together = _term({"key": _SLICE_KEY_LABEL, "operator": "In", "values": [slice_key]})
+    apart = _term(
+        {"key": _SLICE_KEY_LABEL, "operator": "Exists"},
+        {"key": _SLICE_KEY_LABEL, "operator": "NotIn", "values": [slice_key]},
+        # The scheduler preempts on one node at a time, so it could never clear a pool that repels it.
+        {"key": _PRIORITY_LABEL, "operator": "In", "values": [priority]},
+    )
+    template = extended(template, ("spec", "affinity", "podAffinity", _REQUIRED), [together])
+    template = extended(template, ("spec", "affinity", "podAntiAffinity", _REQUIRED), [apart])
+    return merge(template, {"metadata": {"labels": {_SLICE_KEY_LABEL: slice_key, _PRIORITY_LABEL: priority}}})
+
+
+def _term(*expressions: Manifest) -> Manifest:
     return {
-        "spec": {
-            "nodeSelector": {
-                "cloud.google.com/gke-tpu-accelerator": shape.accelerator.node_label,
-                "cloud.google.com/gke-tpu-topology": shape.topology,
-            },
-            "tolerations": [{"key": TPU_RESOURCE, "operator": "Exists"}],
-            "containers": [{"name": trainer, "resources": {"requests": chips, "limits": dict(chips)}}],
-        }
+        "labelSelector": {"matchExpressions": list(expressions)},
+        "namespaceSelector": {},  # all of them
+        "topologyKey": _NODE_POOL_LABEL,
     }

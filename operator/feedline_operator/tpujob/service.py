@@ -1,9 +1,10 @@
 """The headless Service that gives the hosts their DNS names."""
 
+from feedline.tpu import PORTS
 from feedline_operator.api.kinds import SERVICE, Manifest
 from feedline_operator.api.tpujob import TPUJob
 from feedline_operator.objects.metadata import child, selector
-from feedline_operator.tpujob.hosts import TRAINER, gang_of, subdomain
+from feedline_operator.tpujob.hosts import TRAINER, subdomain
 
 
 def build_service(job: TPUJob) -> Manifest:
@@ -17,6 +18,6 @@ def build_service(job: TPUJob) -> Manifest:
             # Hosts must find each other before any of them is ready.
             "publishNotReadyAddresses": True,
             "selector": selector(job, TRAINER),
-            "ports": [{"name": "coordinator", "port": gang_of(job).coordinator_port, "appProtocol": "grpc"}],
+            "ports": [{"name": "peers", "port": PORTS[job.spec.framework]}],
         },
     )

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from functools import lru_cache
 
 from feedline.errors import ConfigError
 
@@ -13,6 +14,7 @@ _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
 _ADDRESS = re.compile(r"[A-Za-z0-9_.-]{1,253}:([0-9]{1,5})")
 
 
+@lru_cache(maxsize=16)
 def expand_addresses(text: str) -> tuple[str, ...]:
     """Reads `a:1,b:2`. As in a shell, `host-{0..3}:1` stands for four, and the last range runs fastest."""
     addresses: list[str] = []

@@ -1,12 +1,13 @@
-"""The variables through which a trainer finds its peers and its data."""
+"""The variables through which a trainer finds its peers and its data.
+
+Each framework gets its own, because some of one's break another.
+"""
 
 import ipaddress
 
 from feedline.errors import ConfigError
 from feedline.tpu.gang import Gang
-
-HOST_INDEX_VARIABLES = ("FEEDLINE_RANK", "TPU_WORKER_ID")
-"""The variables that differ between hosts. Each holds the host's index in `Gang.hosts`."""
+from feedline.tpu.resolver import HOSTS_VARIABLE, JOB_NAME_VARIABLE
 
 _JAX_ON_CPU = {
     # JAX looks for TPU peers only where it sees chips, unless it is forced to.
@@ -20,33 +21,106 @@ _JAX_ON_CPU = {
 }
 
 
-def gang_environment(gang: Gang) -> dict[str, str]:
-    """The variables that all hosts share."""
-    environment = {"FEEDLINE_JOB": gang.name, "FEEDLINE_WORLD_SIZE": str(len(gang.hosts))}
-    environment["FEEDLINE_JOB_NAME"] = gang.job_name
-    environment["FEEDLINE_HOSTS"] = ",".join(f"{host}:{gang.coordinator_port}" for host in gang.hosts)
+def host_environment(gang: Gang, rank: int) -> dict[str, str]:
+    """All the variables of one host."""
+    if not 0 <= rank < len(gang.hosts):
+        raise ConfigError(f"there is no host {rank} in a gang of {len(gang.hosts)}")
+    slice_index, index = divmod(rank, gang.hosts_per_slice)
+    return (
+        slice_environment(gang, slice_index)
+        | dict.fromkeys(index_variables(gang), str(index))
+        | dict.fromkeys(rank_variables(gang), str(rank))
+    )
+
+
+def slice_environment(gang: Gang, slice_index: int) -> dict[str, str]:
+    """The variables that the hosts of one slice share."""
+    environment = _ours(gang, world_size=len(gang.hosts))
+    if gang.framework == "jax":
+        environment |= _jax(gang)
+    elif gang.framework == "pytorch":
+        environment |= _pytorch(gang)
+    return environment | _libtpu(gang, slice_index)
+
+
+def index_variables(gang: Gang) -> tuple[str, ...]:
+    """The variables that hold a host's index in its slice."""
+    return () if _is_left_to_the_driver(gang) else ("TPU_WORKER_ID",)
+
+
+def rank_variables(gang: Gang) -> tuple[str, ...]:
+    """The variables that hold a host's index in the whole gang."""
+    if gang.framework != "pytorch":
+        return ("FEEDLINE_RANK",)
+    return ("FEEDLINE_RANK", "PET_NODE_RANK", *(["RANK"] if gang.rehearsal else []))
+
+
+def coordinator_environment(gang: Gang) -> dict[str, str]:
+    """The variables of a TensorFlow program that drives the hosts' servers. It reads every row."""
+    return _ours(gang, world_size=1) | {
+        "FEEDLINE_RANK": "0",
+        # Not TPU_NAME, and never without grpc://, or TPUClusterResolver would call the cloud's API.
+        "KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS": gang.resolver.target,
+        "TPU_LOAD_LIBRARY": "0",
+    }
+
+
+def _ours(gang: Gang, world_size: int) -> dict[str, str]:
+    environment = {
+        "FEEDLINE_ATTEMPT": str(gang.attempt),
+        "FEEDLINE_JOB": gang.name,
+        "FEEDLINE_WORLD_SIZE": str(world_size),
+        HOSTS_VARIABLE: gang.addresses if gang.has_cluster else "",
+        JOB_NAME_VARIABLE: gang.job_name,
+    }
     if gang.service is not None:
         environment["FEEDLINE_SERVICE"] = gang.service
-    return environment | _jax_environment(gang)
+    return environment
 
 
-def host_environment(gang: Gang, index: int) -> dict[str, str]:
-    """All the variables of host `index`."""
-    if not 0 <= index < len(gang.hosts):
-        raise ConfigError(f"there is no host {index} in a gang of {len(gang.hosts)}")
-    return gang_environment(gang) | dict.fromkeys(HOST_INDEX_VARIABLES, str(index))
+def _libtpu(gang: Gang, slice_index: int) -> dict[str, str]:
+    """The hardware's shape is not among these: the node's driver describes it."""
+    if _is_left_to_the_driver(gang):
+        return {}
+    environment = {"TPU_WORKER_HOSTNAMES": ",".join(gang.hosts_of(slice_index))}
+    if gang.slices > 1:
+        environment |= {
+            "MEGASCALE_COORDINATOR_ADDRESS": gang.hosts[0],
+            "MEGASCALE_NUM_SLICES": str(gang.slices),
+            "MEGASCALE_SLICE_ID": str(slice_index),
+        }
+    return environment
 
 
-def _jax_environment(gang: Gang) -> dict[str, str]:
+def _is_left_to_the_driver(gang: Gang) -> bool:
+    """It calls a lone host `localhost`, which needs no DNS."""
+    return len(gang.hosts) == 1 and not gang.rehearsal
+
+
+def _jax(gang: Gang) -> dict[str, str]:
     # No JAX_COORDINATOR_ADDRESS: JAX waits for the coordinator's DNS name only when it derives it.
-    environment = {
-        "TPU_WORKER_HOSTNAMES": ",".join(gang.hosts),
-        "JAX_COORDINATOR_PORT": str(gang.coordinator_port),
-    }
+    environment = {"JAX_COORDINATOR_PORT": str(gang.port_of(0))}
     if _is_loopback(gang.hosts[0]):
-        environment["JAX_COORDINATOR_BIND_ADDRESS"] = gang.coordinator
-    # On real TPUs the node's driver describes the hardware, and libtpu reads MEGASCALE_* too.
+        environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"{gang.hosts[0]}:{gang.port_of(0)}"
     return environment | _JAX_ON_CPU if gang.rehearsal else environment
+
+
+def _pytorch(gang: Gang) -> dict[str, str]:
+    master = gang.hosts[0] if len(gang.hosts) > 1 else "localhost"
+    port, hosts = str(gang.port_of(0)), str(len(gang.hosts))
+    # torchrun takes its flags' defaults from PET_*, and nothing else reads them.
+    environment = {"PET_MASTER_ADDR": master, "PET_MASTER_PORT": port, "PET_NNODES": hosts}
+    if not gang.rehearsal:
+        # PyTorch/XLA starts a process for each chip, and works out their ranks and their master itself.
+        return environment | {"PJRT_DEVICE": "TPU"}
+    return environment | {
+        "PJRT_DEVICE": "CPU",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "MASTER_ADDR": master,
+        "MASTER_PORT": port,
+        "WORLD_SIZE": hosts,
+        "LOCAL_RANK": "0",
+    }
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,11 +1,18 @@
 """The hosts of one training job."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 from feedline.errors import ConfigError
+from feedline.tpu.addresses import expand_addresses
+from feedline.tpu.resolver import DEFAULT_JOB_NAME, Resolver, check_job_name
 
-DEFAULT_JOB_NAME = "worker"
-JAX_COORDINATOR_PORT = 8482
+Framework = Literal["jax", "pytorch", "tensorflow"]
+
+PORTS: Mapping[Framework, int] = {"jax": 8482, "pytorch": 29500, "tensorflow": 8470}
+"""Where each framework's first host listens by default. With TensorFlow, every host does."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,31 +20,59 @@ class Gang:
     """Hosts that start, train and end together.
 
     Attributes:
-        hosts: Each host's name or IPv4 address, in rank order. The first one coordinates.
+        addresses: Every host's `host:port` in rank order, slice after slice, as the resolver reads them.
         name: The job's name in status and metrics.
+        framework: Whose variables the hosts get.
+        slices: The number of equal slices that the hosts make up.
         service: The data service's `host:port`, if the job reads from one.
         rehearsal: Whether the hosts are CPU machines that stand in for TPU hosts.
-        coordinator_port: Where the first host listens for the others.
         job_name: What the resolver calls these hosts, as in `/job:worker/task:0`.
+        attempt: How many times the gang has been started before.
     """
 
-    hosts: tuple[str, ...]
+    addresses: str
     name: str
+    framework: Framework = "jax"
+    slices: int = 1
     service: str | None = None
     rehearsal: bool = False
-    coordinator_port: int = JAX_COORDINATOR_PORT
     job_name: str = DEFAULT_JOB_NAME
+    attempt: int = 0
 
     def __post_init__(self) -> None:
+        check_job_name(self.job_name)
         if not self.hosts:
             raise ConfigError("a gang needs at least one host")
-        for host in self.hosts:
-            # JAX splits the host list at commas and each entry at its first colon, without complaint.
-            if not host or any(character in ",:" or character.isspace() for character in host):
-                raise ConfigError(f"a host must be a name or an IPv4 address with no port, not {host!r}")
-        if not 0 < self.coordinator_port < 65536:
-            raise ConfigError(f"the coordinator's port must be 1 to 65535, not {self.coordinator_port}")
+        if self.slices < 1 or len(self.hosts) % self.slices:
+            raise ConfigError(f"{len(self.hosts)} hosts do not make {self.slices} equal slices")
+        if self.framework == "tensorflow" and self.slices > 1:
+            raise ConfigError("TensorFlow runs on one slice")
+
+    @cached_property
+    def hosts(self) -> tuple[str, ...]:
+        """Their names, in rank order."""
+        return tuple(address.partition(":")[0] for address in expand_addresses(self.addresses))
 
     @property
-    def coordinator(self) -> str:
-        return f"{self.hosts[0]}:{self.coordinator_port}"
+    def hosts_per_slice(self) -> int:
+        return len(self.hosts) // self.slices
+
+    def hosts_of(self, slice_index: int) -> tuple[str, ...]:
+        return self.hosts[slice_index * self.hosts_per_slice : (slice_index + 1) * self.hosts_per_slice]
+
+    def port_of(self, rank: int) -> int:
+        return int(expand_addresses(self.addresses)[rank].partition(":")[2])
+
+    @property
+    def has_coordinator(self) -> bool:
+        """Whether the program runs once, apart from the hosts, which then run TensorFlow's servers."""
+        return self.framework == "tensorflow" and len(self.hosts) > 1
+
+    @property
+    def has_cluster(self) -> bool:
+        """TensorFlow on one host drives that host's chips itself, so its master is local."""
+        return self.framework != "tensorflow" or self.has_coordinator
+
+    @property
+    def resolver(self) -> Resolver:
+        return Resolver(self.addresses if self.has_cluster else (), job_name=self.job_name)

@@ -1,43 +1,223 @@
-"""When a pass creates the Job, against an API server in memory."""
+"""The life cycle, in orders of events that a real cluster gives only by chance.
 
-import asyncio
+`settle` returns the state, the attempt, the restarts and the disruptions.
+"""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from feedline_operator.api.kinds import JOB, POD
-from feedline_operator.tpujob.reconciler import TPUJobReconciler
-from tests.unit.operator.resources import NOW, pod, tpu_job, with_status
-
-
-class Api:
-    def __init__(self, *pods):
-        self.pods = list(pods)
-        self.jobs_created = 0
-
-    async def find(self, kind, namespace, **selectors):
-        return self.pods if kind == POD else []
-
-    async def get(self, kind, key):
-        return None
-
-    async def apply(self, kind, manifest):
-        self.jobs_created += kind == JOB
-        return manifest | {"metadata": manifest["metadata"] | {"uid": "new"}}
+from feedline_operator.api.kinds import EVENT
+from feedline_operator.tpujob.indexes import format_indexes, parse_indexes
+from tests.unit.operator.tpujob_cluster import Cluster
 
 
-def reconcile(api, job):
-    return asyncio.run(TPUJobReconciler(api).reconcile(job, NOW))
+def running(**spec):
+    cluster = Cluster(**spec)
+    assert cluster.settle() == ("Running", 0, 0, 0)
+    cluster.wait(1)
+    return cluster
 
 
-@pytest.mark.parametrize(("phase", "created"), [("Running", 0), ("Succeeded", 1), ("Failed", 1)])
-def test_only_an_old_pod_that_still_runs_holds_the_job_back(phase, created):
-    api = Api(pod(phase=phase))
-    reconcile(api, tpu_job())
-    assert api.jobs_created == created
+def test_a_death_of_the_operator_before_any_write_changes_no_count():
+    def story(die_at):
+        cluster = Cluster(slices=2, maxRestarts=1)
+        cluster.die_at = die_at
+        assert cluster.settle() == ("Running", 0, 0, 0)
+        cluster.exit("1-0", 1)
+        assert cluster.settle() == ("Running", 1, 1, 0)
+        cluster.delete_pod("0-1")
+        assert cluster.settle() == ("Running", 2, 1, 1)
+        cluster.exit("0-0", 1)
+        assert cluster.settle() == ("Failed", 2, 1, 1)
+        assert cluster.job.status.first_failure.host == "j-1-0"
+        return cluster.writes
+
+    for die_at in range(1, story(None) + 1):
+        story(die_at)
 
 
-def test_a_job_that_vanishes_is_not_created_again():
-    api = Api()
-    first = reconcile(api, tpu_job())
-    second = reconcile(api, with_status(tpu_job(), first))
-    assert (first.status.job_uid, second.status.state, api.jobs_created) == ("new", "Failed", 1)
+@pytest.mark.parametrize("operator", [True, False], ids=["operator up", "operator down"])
+@pytest.mark.parametrize("peer", ["exits with 0", "exits with 42", "is deleted too"])
+def test_a_deletion_outranks_every_exit_code(operator, peer):
+    cluster = running(maxRestarts=0, fatalExitCodes=[42])
+    cluster.on_sigterm = 0
+    cluster.delete_pod("0-0")
+    if peer == "is deleted too":
+        cluster.delete_pod("0-1")
+    else:
+        cluster.exit("0-1", int(peer.split()[-1]))
+    cluster.settle(operator)
+    assert cluster.settle() == ("Running", 1, 0, 1)
+    assert cluster.job.status.first_failure is None
+
+
+def test_a_peer_that_dies_of_a_lost_node_is_not_counted():
+    cluster = running(maxRestarts=0)
+    cluster.silent.add("0-0")
+    cluster.exit("0-1", 134)
+    assert cluster.settle() == ("Stopping", 0, 0, 0)
+
+    cluster.wait(300)
+    cluster.delete_pod("0-0", "DeletionByTaintManager")
+    assert cluster.settle() == ("Restarting", 1, 0, 1)
+    assert "j-0-0-abcde" in cluster.why.message
+    assert not cluster.jobs, "the lost pod may still be running"
+    cluster.silent.clear()
+    assert cluster.settle() == ("Running", 1, 0, 1)
+    assert cluster.job.status.last_disruption.reason == "DeletionByTaintManager"
+
+
+@pytest.mark.parametrize(
+    ("status", "counts"),
+    [
+        ({"reason": "UnexpectedAdmissionError"}, (0, 1)),
+        (
+            {
+                "containerStatuses": [
+                    {"name": "trainer", "state": {"terminated": {"exitCode": 255, "reason": "Unknown"}}}
+                ]
+            },
+            (0, 1),
+        ),
+        ({"reason": "Evicted", "message": "ephemeral storage exceeds the limit"}, (1, 0)),
+    ],
+    ids=["turned away", "reboot", "over its own limit"],
+)
+def test_a_pod_that_the_kubelet_fails(status, counts):
+    cluster = running()
+    cluster.pod("0-0")["status"] = {"phase": "Failed"} | status
+    assert cluster.settle() == ("Running", 1, *counts)
+
+
+@pytest.mark.parametrize(
+    ("events_expired", "summary"), [(False, ("Succeeded", 0, 0, 0)), (True, ("Running", 1, 0, 1))]
+)
+def test_pods_that_finish_and_go_unseen_are_judged_by_their_events(events_expired, summary):
+    cluster = running()
+    for host in ("0-0", "0-1"):
+        cluster.exit(host, 0)
+        cluster.delete_pod(host)
+    cluster.settle(operator=False)
+    if events_expired:
+        cluster.objects[EVENT].clear()
+    assert cluster.settle() == summary
+
+
+def test_a_slice_that_has_finished_may_go():
+    cluster = running(slices=2, topology="2x2")
+    cluster.exit("1-0", 0)
+    cluster.settle()
+    del cluster.jobs["j-1"]
+    assert cluster.settle() == ("Running", 0, 0, 0)
+    cluster.exit("0-0", 0)
+    assert cluster.settle() == ("Succeeded", 0, 0, 0)
+
+
+def test_the_first_host_to_fail_is_blamed_and_not_those_that_we_stopped():
+    cluster = running(topology="4x4", maxRestarts=0, fatalExitCodes=[42, 143])
+    cluster.exit("0-2", 1, "loss is NaN\n")
+    cluster.wait(1)
+    cluster.exit("0-0", 1, "lost a peer")
+    cluster.silent.add("0-3")
+    assert cluster.settle() == ("Stopping", 0, 0, 0)
+    cluster.wait(1)
+    cluster.exit("0-3", 42, phase="Failed", reason="DeadlineExceeded")
+
+    assert cluster.settle() == ("Failed", 0, 0, 0)
+    failure = cluster.job.status.last_failure
+    assert (cluster.why.reason, failure.host, failure.exit_code) == ("HostFailed", "j-0-2", 1)
+    assert failure.last_words == "loss is NaN"
+    assert len(cluster.pods) == 4
+
+
+def test_a_fatal_code_counts_even_if_its_report_comes_late():
+    cluster = running(fatalExitCodes=[42])
+    cluster.silent.add("0-1")
+    cluster.exit("0-0", 1)
+    assert cluster.settle() == ("Stopping", 0, 0, 0)
+    cluster.exit("0-1", 42)
+    assert (cluster.settle(), cluster.why.reason) == (("Failed", 0, 0, 0), "FatalExitCode")
+
+
+def test_the_back_off_doubles_keeps_the_logs_and_ends_with_a_healthy_run():
+    cluster = running(backoffSeconds=100, maxRestarts=9)
+    for attempt, (ran, backoff) in enumerate([(1, 100), (1, 200), (1, 300), (600, 100)], 1):
+        cluster.wait(ran)
+        cluster.exit("0-0", 1)
+        cluster.settle()
+        assert cluster.outcome.again_after == backoff
+        cluster.wait(backoff - 1)
+        assert cluster.settle() == ("Restarting", attempt, attempt, 0)
+        assert [pod["status"]["phase"] for pod in cluster.pods.values()] == ["Failed", "Failed"]
+        cluster.wait(1)
+        assert cluster.settle() == ("Running", attempt, attempt, 0)
+
+
+def test_a_suspension_resets_the_deadline_and_the_end_starts_the_time_to_live():
+    cluster = running(activeDeadlineSeconds=60, ttlSecondsAfterFinished=30)
+    assert (cluster.settle(), cluster.outcome.again_after) == (("Running", 0, 0, 0), 59)
+    cluster.on_sigterm = 0
+    cluster.edit(suspend=True)
+    assert (cluster.settle(), cluster.pods) == (("Suspended", 1, 0, 0), {})
+    cluster.wait(600)
+    cluster.edit(suspend=False)
+    assert cluster.settle() == ("Running", 1, 0, 0)
+
+    cluster.wait(60)
+    assert (cluster.settle(), cluster.why.reason) == (("Failed", 1, 0, 0), "DeadlineExceeded")
+    assert [pod["status"]["phase"] for pod in cluster.pods.values()] == ["Failed", "Failed"]
+    assert (cluster.outcome.again_after, cluster.expired) == (30, False)
+    cluster.wait(30)
+    cluster.settle()
+    assert cluster.expired
+
+
+def test_an_edit_takes_effect_even_if_the_operator_missed_the_suspension():
+    cluster = running()
+    cluster.edit(topology="4x4")
+    assert (cluster.settle(), len(cluster.pods), cluster.job.status.ready_hosts) == (
+        ("Running", 1, 0, 0),
+        4,
+        4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("host", "code", "summary"),
+    [("coordinator-0", 0, ("Succeeded", 0, 0, 0)), ("0-1", 0, ("Running", 1, 1, 0))],
+)
+def test_only_tensorflows_coordinator_can_finish(host, code, summary):
+    cluster = running(framework="tensorflow")
+    assert cluster.job.status.ready_hosts == 2
+    cluster.exit(host, code)
+    assert cluster.settle() == summary
+    assert ("j-0" in cluster.jobs) == (summary[0] == "Running")
+
+
+def test_a_container_that_a_webhook_added_does_not_block_completion():
+    cluster = running(topology="2x2")
+    cluster.silent.add("0-0")
+    cluster.exit("0-0", 0, phase="Running")
+    assert cluster.settle() == ("Running", 0, 0, 0), "the kubelet may yet call it a disruption"
+    cluster.pod("0-0")["status"]["containerStatuses"].append({"name": "proxy", "state": {"running": {}}})
+    assert cluster.settle() == ("Succeeded", 0, 0, 0)
+    assert cluster.pod("0-0")["spec"]["activeDeadlineSeconds"]
+
+
+def test_a_job_that_a_queue_holds_back_is_reported_and_left_alone():
+    cluster = Cluster()
+    cluster.silent = {"0-0", "0-1"}
+    cluster.settle()
+    cluster.jobs["j-0"]["spec"]["suspend"] = True
+    cluster.settle()
+    assert (cluster.why.reason, cluster.jobs["j-0"]["spec"]["suspend"]) == ("JobSuspended", True)
+
+
+@given(st.sets(st.integers(0, 30)))
+def test_indexes_survive_their_text(indexes):
+    assert parse_indexes(format_indexes(indexes)) == indexes
+
+
+def test_indexes_are_written_as_a_job_writes_them():
+    assert format_indexes({5, 0, 2, 3, 4}) == "0,2-5"

@@ -1,7 +1,6 @@
 """Real JAX processes on loopback, given nothing but a rehearsal's environment."""
 
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -10,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from feedline.tpu import Gang, host_environment
+from feedline.service.hosts import local_gang
+from feedline.tpu import host_environment
 
 TRAINER = """
 import jax
@@ -38,15 +38,10 @@ def metadata_server():
         server.shutdown()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-@pytest.mark.parametrize("hosts", [1, 2])
-def test_a_bare_initialize_finds_the_gang_without_the_metadata_server(hosts, metadata_server):
+@pytest.mark.parametrize(("hosts", "slices"), [(1, 1), (2, 1), (2, 2)])
+def test_a_bare_initialize_finds_the_gang_without_the_metadata_server(hosts, slices, metadata_server):
     address, requests = metadata_server
-    gang = Gang(hosts=("127.0.0.1",) * hosts, name="test", rehearsal=True, coordinator_port=free_port())
+    gang = local_gang(hosts // slices, slices=slices, framework="jax", job_name="worker")
 
     with ExitStack() as stack:
         trainers = []

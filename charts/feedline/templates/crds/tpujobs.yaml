@@ -37,12 +37,32 @@ spec:
       priority: 0
     - name: Topology
       type: string
-      jsonPath: .spec.topology
+      jsonPath: .status.topology
       priority: 0
     - name: Hosts
       type: integer
       jsonPath: .status.hosts
       priority: 0
+    - name: Ready
+      type: integer
+      jsonPath: .status.readyHosts
+      priority: 0
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+      priority: 0
+    - name: Disruptions
+      type: integer
+      jsonPath: .status.disruptions
+      priority: 0
+    - name: Slices
+      type: integer
+      jsonPath: .spec.slices
+      priority: 1
+    - name: Framework
+      type: string
+      jsonPath: .spec.framework
+      priority: 1
     - name: Rehearsal
       type: boolean
       jsonPath: .spec.rehearsal
@@ -53,7 +73,7 @@ spec:
       priority: 0
     schema:
       openAPIV3Schema:
-        description: A training job that runs one pod on each host of a TPU slice.
+        description: A training job that runs one pod on each host of its TPU slices, and restarts them together.
         properties:
           apiVersion:
             type: string
@@ -62,22 +82,38 @@ spec:
           metadata:
             type: object
           spec:
-            description: What to run. It cannot change.
+            description: What to run. The rules below say which fields can change.
             properties:
               accelerator:
-                description: The TPU generation.
-                enum:
-                - v5e
+                description: A generation such as `v5e`, a size such as `v5litepod-16` or `v5p-128`, or a node label
+                  such as `tpu-v6e-slice`.
+                maxLength: 63
+                pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                 type: string
               topology:
-                description: The slice's shape in chips, such as `4x4`. It decides the number of hosts.
-                maxLength: 16
+                description: A slice's shape in chips, such as `4x4`. A size stands for its most compact shape.
+                maxLength: 11
+                pattern: ^[1-9][0-9]{0,2}(x[1-9][0-9]{0,2}){1,2}$
                 type: string
+              chipsPerHost:
+                description: 4, or the whole of a smaller slice, by default. 8 makes `2x4` one host. When it is
+                  set, any accelerator and any topology that it divides are accepted.
+                maximum: 1024
+                minimum: 1
+                type: integer
+              slices:
+                default: 1
+                description: More than one gives multislice.
+                maximum: 256
+                minimum: 1
+                type: integer
               framework:
                 default: jax
                 description: The framework whose variables the trainers get.
                 enum:
                 - jax
+                - pytorch
+                - tensorflow
                 type: string
               jobName:
                 default: worker
@@ -86,8 +122,8 @@ spec:
                 pattern: ^[A-Za-z][A-Za-z0-9_]*$
                 type: string
               dataService:
-                description: A DataService in this namespace. The job starts once it exists, with its address in
-                  `FEEDLINE_SERVICE`.
+                description: A DataService in this namespace. The trainers start once it answers, with its address
+                  in `FEEDLINE_SERVICE`.
                 maxLength: 40
                 pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
                 type: string
@@ -95,6 +131,55 @@ spec:
                 default: false
                 description: Runs the same hosts, names and ranks on CPU nodes.
                 type: boolean
+              maxRestarts:
+                default: 3
+                description: How often the gang restarts after a failure. Disruptions and suspensions do not count.
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              fatalExitCodes:
+                description: Exit codes that fail the job with no restart.
+                items:
+                  maximum: 255
+                  minimum: 1
+                  type: integer
+                maxItems: 255
+                type: array
+              backoffSeconds:
+                default: 10
+                description: The wait before a restart. It doubles each time, up to 5 minutes, until an attempt
+                  lasts 10 minutes.
+                maximum: 300
+                minimum: 0
+                type: integer
+              suspend:
+                default: false
+                description: Deletes the pods until it is false again.
+                type: boolean
+              activeDeadlineSeconds:
+                description: Fails the job this long after it was created or last resumed, waits and restarts included.
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+              ttlSecondsAfterFinished:
+                description: Deletes the job, with its pods and their logs, this long after it succeeds or fails.
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              python:
+                description: The interpreter in the trainer's image, which waits for the peers and runs TensorFlow's
+                  servers. By default the trainer's command, if that is a Python, and else `python3`.
+                maxLength: 4096
+                minLength: 1
+                type: string
+              serverCommand:
+                description: Replaces the built-in TensorFlow server on each host. It must listen on port 8470.
+                items:
+                  maxLength: 65536
+                  type: string
+                maxItems: 64
+                minItems: 1
+                type: array
               template:
                 description: The pod of each host, merged over the operator's.
                 properties:
@@ -164,15 +249,117 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
             required:
             - accelerator
-            - topology
             - template
             type: object
             x-kubernetes-validations:
-            - message: the topology of v5e must be one of 1x1, 2x2, 2x4, 4x4, 4x8, 8x8, 8x16, 16x16
-              rule: self.accelerator != 'v5e' || self.topology in ['1x1', '2x2', '2x4', '4x4', '4x8', '8x8', '8x16',
-                '16x16']
-            - message: a TPUJob's spec cannot change; delete the job and create it again
-              rule: self == oldSelf
+            - message: the accelerator must be one of v4, v5e, v5p, v6e, tpu7x, alone or with a size as in v5litepod-16
+                or v5p-128; for other hardware, give its node label and set chipsPerHost
+              rule: has(self.chipsPerHost) || self.accelerator.matches('^((v4|v5e|v5litepod|v5p|v6e|tpu7x)(-[0-9]{1,6})?|tpu-v4-podslice|tpu-v5-lite-podslice|tpu-v5p-slice|tpu-v6e-slice|tpu7x)$')
+            - message: a topology is required, unless the accelerator has a size, as in v5litepod-16
+              rule: has(self.topology) || self.accelerator.matches('^(v4|v5e|v5litepod|v5p|v6e|tpu7x)-[0-9]{1,6}$')
+            - message: the topology of v4 must be one of 2x2x1, 2x2x2, 2x2x4, 2x4x4, or AxBxC in multiples of 4
+                with A <= B <= C and at most 4096 chips, such as 4x4x8; set chipsPerHost for another
+              rule: '!self.accelerator.matches(''^((v4)(-[0-9]{1,6})?|tpu-v4-podslice)$'') || !has(self.topology)
+                || has(self.chipsPerHost) || self.topology in [''2x2x1'', ''2x2x2'', ''2x2x4'', ''2x4x4''] || [self.topology.split(''x'').map(side,
+                int(side))].all(d, size(d) == 3 && d[0] % 4 == 0 && d[1] % 4 == 0 && d[2] % 4 == 0 && d[0] <= d[1]
+                && d[1] <= d[2] && d[0] * d[1] * (size(d) > 2 ? d[2] : 1) <= 4096)'
+            - message: N in v4-N counts cores, 2 to a chip, and must match the topology, or be one of 8, 16, 32,
+                64, or a multiple of 128 up to 8192
+              rule: '!self.accelerator.matches(''^(v4)-[0-9]{1,6}$'') || (has(self.topology) ? [self.topology.split(''x'').map(side,
+                int(side))].all(d, d[0] * d[1] * (size(d) > 2 ? d[2] : 1) * 2 == int(self.accelerator.split(''-'')[1]))
+                : (int(self.accelerator.split(''-'')[1]) in [8, 16, 32, 64] || int(self.accelerator.split(''-'')[1])
+                > 0 && int(self.accelerator.split(''-'')[1]) % 128 == 0 && int(self.accelerator.split(''-'')[1])
+                <= 8192))'
+            - message: the topology of v5e must be one of 1x1, 2x2, 2x4, 4x4, 4x8, 8x8, 8x16, 16x16; set chipsPerHost
+                for another
+              rule: '!self.accelerator.matches(''^((v5e|v5litepod)(-[0-9]{1,6})?|tpu-v5-lite-podslice)$'') || !has(self.topology)
+                || has(self.chipsPerHost) || self.topology in [''1x1'', ''2x2'', ''2x4'', ''4x4'', ''4x8'', ''8x8'',
+                ''8x16'', ''16x16'']'
+            - message: N in v5litepod-N counts chips and must match the topology, or be one of 1, 4, 8, 16, 32,
+                64, 128, 256
+              rule: '!self.accelerator.matches(''^(v5e|v5litepod)-[0-9]{1,6}$'') || (has(self.topology) ? [self.topology.split(''x'').map(side,
+                int(side))].all(d, d[0] * d[1] * (size(d) > 2 ? d[2] : 1) * 1 == int(self.accelerator.split(''-'')[1]))
+                : (int(self.accelerator.split(''-'')[1]) in [1, 4, 8, 16, 32, 64, 128, 256]))'
+            - message: the topology of v5p must be one of 2x2x1, 2x2x2, 2x2x4, 2x4x4, or AxBxC in multiples of 4
+                with A <= B <= C and at most 8960 chips, such as 4x4x8; set chipsPerHost for another
+              rule: '!self.accelerator.matches(''^((v5p)(-[0-9]{1,6})?|tpu-v5p-slice)$'') || !has(self.topology)
+                || has(self.chipsPerHost) || self.topology in [''2x2x1'', ''2x2x2'', ''2x2x4'', ''2x4x4''] || [self.topology.split(''x'').map(side,
+                int(side))].all(d, size(d) == 3 && d[0] % 4 == 0 && d[1] % 4 == 0 && d[2] % 4 == 0 && d[0] <= d[1]
+                && d[1] <= d[2] && d[0] * d[1] * (size(d) > 2 ? d[2] : 1) <= 8960)'
+            - message: N in v5p-N counts cores, 2 to a chip, and must match the topology, or be one of 8, 16, 32,
+                64, or a multiple of 128 up to 17920
+              rule: '!self.accelerator.matches(''^(v5p)-[0-9]{1,6}$'') || (has(self.topology) ? [self.topology.split(''x'').map(side,
+                int(side))].all(d, d[0] * d[1] * (size(d) > 2 ? d[2] : 1) * 2 == int(self.accelerator.split(''-'')[1]))
+                : (int(self.accelerator.split(''-'')[1]) in [8, 16, 32, 64] || int(self.accelerator.split(''-'')[1])
+                > 0 && int(self.accelerator.split(''-'')[1]) % 128 == 0 && int(self.accelerator.split(''-'')[1])
+                <= 17920))'
+            - message: the topology of v6e must be one of 1x1, 2x2, 2x4, 4x4, 4x8, 8x8, 8x16, 16x16; set chipsPerHost
+                for another
+              rule: '!self.accelerator.matches(''^((v6e)(-[0-9]{1,6})?|tpu-v6e-slice)$'') || !has(self.topology)
+                || has(self.chipsPerHost) || self.topology in [''1x1'', ''2x2'', ''2x4'', ''4x4'', ''4x8'', ''8x8'',
+                ''8x16'', ''16x16'']'
+            - message: N in v6e-N counts chips and must match the topology, or be one of 1, 4, 8, 16, 32, 64, 128,
+                256
+              rule: '!self.accelerator.matches(''^(v6e)-[0-9]{1,6}$'') || (has(self.topology) ? [self.topology.split(''x'').map(side,
+                int(side))].all(d, d[0] * d[1] * (size(d) > 2 ? d[2] : 1) * 1 == int(self.accelerator.split(''-'')[1]))
+                : (int(self.accelerator.split(''-'')[1]) in [1, 4, 8, 16, 32, 64, 128, 256]))'
+            - message: the topology of tpu7x must be one of 2x2x1, 2x2x2, 2x2x4, 2x4x4, or AxBxC in multiples of
+                4 with A <= B <= C and at most 9216 chips, such as 4x4x8; set chipsPerHost for another
+              rule: '!self.accelerator.matches(''^((tpu7x)(-[0-9]{1,6})?|tpu7x)$'') || !has(self.topology) || has(self.chipsPerHost)
+                || self.topology in [''2x2x1'', ''2x2x2'', ''2x2x4'', ''2x4x4''] || [self.topology.split(''x'').map(side,
+                int(side))].all(d, size(d) == 3 && d[0] % 4 == 0 && d[1] % 4 == 0 && d[2] % 4 == 0 && d[0] <= d[1]
+                && d[1] <= d[2] && d[0] * d[1] * (size(d) > 2 ? d[2] : 1) <= 9216)'
+            - message: N in tpu7x-N counts cores, 2 to a chip, and must match the topology, or be one of 8, 16,
+                32, 64, or a multiple of 128 up to 18432
+              rule: '!self.accelerator.matches(''^(tpu7x)-[0-9]{1,6}$'') || (has(self.topology) ? [self.topology.split(''x'').map(side,
+                int(side))].all(d, d[0] * d[1] * (size(d) > 2 ? d[2] : 1) * 2 == int(self.accelerator.split(''-'')[1]))
+                : (int(self.accelerator.split(''-'')[1]) in [8, 16, 32, 64] || int(self.accelerator.split(''-'')[1])
+                > 0 && int(self.accelerator.split(''-'')[1]) % 128 == 0 && int(self.accelerator.split(''-'')[1])
+                <= 18432))'
+            - message: chipsPerHost must divide the slice's chips
+              rule: '!has(self.chipsPerHost) || (has(self.topology) ? [self.topology.split(''x'').map(side, int(side))].all(d,
+                d[0] * d[1] * (size(d) > 2 ? d[2] : 1) % self.chipsPerHost == 0) : (!self.accelerator.matches(''^(v4)-[0-9]{1,6}$'')
+                || int(self.accelerator.split(''-'')[1]) % (2 * self.chipsPerHost) == 0) && (!self.accelerator.matches(''^(v5e|v5litepod)-[0-9]{1,6}$'')
+                || int(self.accelerator.split(''-'')[1]) % (1 * self.chipsPerHost) == 0) && (!self.accelerator.matches(''^(v5p)-[0-9]{1,6}$'')
+                || int(self.accelerator.split(''-'')[1]) % (2 * self.chipsPerHost) == 0) && (!self.accelerator.matches(''^(v6e)-[0-9]{1,6}$'')
+                || int(self.accelerator.split(''-'')[1]) % (1 * self.chipsPerHost) == 0) && (!self.accelerator.matches(''^(tpu7x)-[0-9]{1,6}$'')
+                || int(self.accelerator.split(''-'')[1]) % (2 * self.chipsPerHost) == 0))'
+            - message: TensorFlow runs on one slice
+              rule: self.framework != 'tensorflow' || self.slices == 1
+            - message: serverCommand is for TensorFlow alone
+              rule: self.framework == 'tensorflow' || !has(self.serverCommand)
+            - message: tpu7x does not run TensorFlow
+              rule: self.framework != 'tensorflow' || !self.accelerator.matches('^((tpu7x)(-[0-9]{1,6})?|tpu7x)$')
+            - message: framework cannot change
+              rule: '(has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework))'
+            - message: jobName cannot change
+              rule: '(has(self.jobName) ? has(oldSelf.jobName) && self.jobName == oldSelf.jobName : !has(oldSelf.jobName))'
+            - message: dataService cannot change
+              rule: '(has(self.dataService) ? has(oldSelf.dataService) && self.dataService == oldSelf.dataService
+                : !has(oldSelf.dataService))'
+            - message: rehearsal cannot change
+              rule: '(has(self.rehearsal) ? has(oldSelf.rehearsal) && self.rehearsal == oldSelf.rehearsal : !has(oldSelf.rehearsal))'
+            - message: accelerator can change only while the job is suspended
+              rule: 'oldSelf.suspend || (has(self.accelerator) ? has(oldSelf.accelerator) && self.accelerator ==
+                oldSelf.accelerator : !has(oldSelf.accelerator))'
+            - message: topology can change only while the job is suspended
+              rule: 'oldSelf.suspend || (has(self.topology) ? has(oldSelf.topology) && self.topology == oldSelf.topology
+                : !has(oldSelf.topology))'
+            - message: chipsPerHost can change only while the job is suspended
+              rule: 'oldSelf.suspend || (has(self.chipsPerHost) ? has(oldSelf.chipsPerHost) && self.chipsPerHost
+                == oldSelf.chipsPerHost : !has(oldSelf.chipsPerHost))'
+            - message: slices can change only while the job is suspended
+              rule: 'oldSelf.suspend || (has(self.slices) ? has(oldSelf.slices) && self.slices == oldSelf.slices
+                : !has(oldSelf.slices))'
+            - message: template can change only while the job is suspended
+              rule: 'oldSelf.suspend || (has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template
+                : !has(oldSelf.template))'
+            - message: python can change only while the job is suspended
+              rule: 'oldSelf.suspend || (has(self.python) ? has(oldSelf.python) && self.python == oldSelf.python
+                : !has(oldSelf.python))'
+            - message: serverCommand can change only while the job is suspended
+              rule: 'oldSelf.suspend || (has(self.serverCommand) ? has(oldSelf.serverCommand) && self.serverCommand
+                == oldSelf.serverCommand : !has(oldSelf.serverCommand))'
           status:
             description: What the operator last saw.
             properties:
@@ -180,8 +367,8 @@ spec:
                 description: The generation of the spec that this status describes.
                 type: integer
               conditions:
-                description: '`Running` is true from when every host has started until the end. Then `Succeeded`
-                  or `Failed` appears, and is final.'
+                description: '`Running` is true while every host has started and none has failed. `Suspended` follows
+                  the spec. At the end `Succeeded` or `Failed` appears, and is final.'
                 items:
                   properties:
                     type:
@@ -224,28 +411,215 @@ spec:
                 enum:
                 - Pending
                 - Running
+                - Stopping
+                - Restarting
+                - Suspended
                 - Succeeded
                 - Failed
                 type: string
-              hosts:
-                description: The number of hosts, which is the trainers' world size.
-                type: integer
-              jobUid:
-                description: The uid of the Job that runs the hosts. Once it is set, no other Job is created.
+              topology:
+                description: The slices' shape, also when the spec gives only a size.
                 type: string
+              hosts:
+                description: The number of hosts in all slices.
+                type: integer
+              readyHosts:
+                default: 0
+                description: The number of hosts whose pods are ready.
+                type: integer
               resolver:
                 description: The job as a cluster resolver describes it.
                 properties:
                   jobName:
-                    description: The hosts' job in device names.
+                    description: The hosts' job in device names. TensorFlow on one host has none.
                     type: string
                   master:
-                    description: The gRPC target of the coordinator, on the first host.
+                    description: The gRPC target of the first host. It is empty for TensorFlow on one host.
                     type: string
                 required:
-                - jobName
                 - master
                 type: object
+              attempt:
+                default: 0
+                description: The pods' `FEEDLINE_ATTEMPT`. It counts every restart and every suspension of a launched
+                  gang.
+                type: integer
+              restarts:
+                default: 0
+                description: The restarts after a failure, which count against `maxRestarts`.
+                type: integer
+              disruptions:
+                default: 0
+                description: The restarts after a pod was preempted, evicted, deleted or lost, which do not.
+                type: integer
+              firstFailure:
+                description: The first host to fail in the first attempt that failed.
+                properties:
+                  attempt:
+                    description: The attempt that it ended.
+                    type: integer
+                  host:
+                    description: The host name, as `JOB-SLICE-INDEX` or `JOB-coordinator-0`.
+                    type: string
+                  pod:
+                    description: The pod, unless it was gone by then.
+                    type: string
+                  container:
+                    description: The container that exited.
+                    type: string
+                  exitCode:
+                    description: Its exit code.
+                    type: integer
+                  lastWords:
+                    description: The end of its log.
+                    type: string
+                  reason:
+                    description: What happened, in one word.
+                    type: string
+                  message:
+                    description: What happened, for people.
+                    type: string
+                  time:
+                    description: When the container exited, or else when the operator noticed.
+                    format: date-time
+                    type: string
+                required:
+                - attempt
+                - host
+                - reason
+                - message
+                - time
+                type: object
+              lastFailure:
+                description: The first host to fail in the latest attempt that failed, or the one with a fatal exit
+                  code.
+                properties:
+                  attempt:
+                    description: The attempt that it ended.
+                    type: integer
+                  host:
+                    description: The host name, as `JOB-SLICE-INDEX` or `JOB-coordinator-0`.
+                    type: string
+                  pod:
+                    description: The pod, unless it was gone by then.
+                    type: string
+                  container:
+                    description: The container that exited.
+                    type: string
+                  exitCode:
+                    description: Its exit code.
+                    type: integer
+                  lastWords:
+                    description: The end of its log.
+                    type: string
+                  reason:
+                    description: What happened, in one word.
+                    type: string
+                  message:
+                    description: What happened, for people.
+                    type: string
+                  time:
+                    description: When the container exited, or else when the operator noticed.
+                    format: date-time
+                    type: string
+                required:
+                - attempt
+                - host
+                - reason
+                - message
+                - time
+                type: object
+              lastDisruption:
+                description: The latest disruption.
+                properties:
+                  attempt:
+                    description: The attempt that it ended.
+                    type: integer
+                  host:
+                    description: The host name, as `JOB-SLICE-INDEX` or `JOB-coordinator-0`.
+                    type: string
+                  pod:
+                    description: The pod, unless it was gone by then.
+                    type: string
+                  container:
+                    description: The container that exited.
+                    type: string
+                  exitCode:
+                    description: Its exit code.
+                    type: integer
+                  lastWords:
+                    description: The end of its log.
+                    type: string
+                  reason:
+                    description: What happened, in one word.
+                    type: string
+                  message:
+                    description: What happened, for people.
+                    type: string
+                  time:
+                    description: When the container exited, or else when the operator noticed.
+                    format: date-time
+                    type: string
+                required:
+                - attempt
+                - host
+                - reason
+                - message
+                - time
+                type: object
+              launch:
+                description: The attempt under way.
+                properties:
+                  time:
+                    description: When the Jobs were created.
+                    format: date-time
+                    type: string
+                  specDigest:
+                    description: Stands for the spec that they were made from.
+                    type: string
+                  jobs:
+                    description: The Jobs.
+                    items:
+                      properties:
+                        name:
+                          description: The Job's name.
+                          type: string
+                        pods:
+                          description: How many pods it runs.
+                          type: integer
+                        finished:
+                          default: ''
+                          description: The indexes that were seen to exit with 0 undisturbed, as in `0,2-5`.
+                          type: string
+                      required:
+                      - name
+                      - pods
+                      type: object
+                    type: array
+                  stopTime:
+                    description: When a host was seen to fail, and the others were told to stop.
+                    format: date-time
+                    type: string
+                required:
+                - time
+                - specDigest
+                - jobs
+                type: object
+              backoffSeconds:
+                description: The length of the latest back-off.
+                type: integer
+              restartTime:
+                description: When the back-off ends.
+                format: date-time
+                type: string
+              startTime:
+                description: When the job was created or last resumed. `activeDeadlineSeconds` counts from here.
+                format: date-time
+                type: string
+              completionTime:
+                description: When it succeeded or failed. `ttlSecondsAfterFinished` counts from here.
+                format: date-time
+                type: string
             type: object
         required:
         - spec

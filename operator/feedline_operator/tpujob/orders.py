@@ -1,0 +1,52 @@
+"""The changes that the operator makes to running Jobs and pods."""
+
+from collections.abc import Iterator
+
+from feedline_operator.api.kinds import JOB, POD, Kind, Manifest
+from feedline_operator.objects.conditions import true_condition
+from feedline_operator.objects.metadata import is_terminating
+from feedline_operator.tpujob.hosts import RANK_ANNOTATION, RANK_GATE, SLICE_LABEL
+from feedline_operator.tpujob.roster import STOP_DEADLINE, STOPPED_ANNOTATION, Host
+
+Order = tuple[Kind, Manifest, Manifest]
+"""An object, with its kind, and a merge patch for it."""
+
+
+def assign_ranks(hosts: list[Host]) -> Iterator[Order]:
+    """Lets the pods of several slices be scheduled, once all exist: a quota must not admit half of them."""
+    if not all(host.had_pod for host in hosts):
+        return
+    for host in hosts:
+        gates = host.pod["spec"].get("schedulingGates", []) if host.pod else []
+        if host.pod and {"name": RANK_GATE} in gates:
+            slice_index = int(host.batch_job["metadata"]["labels"][SLICE_LABEL])
+            rank = slice_index * host.batch_job["spec"]["completions"] + host.index
+            yield (
+                POD,
+                host.pod,
+                {
+                    "metadata": {"annotations": {RANK_ANNOTATION: str(rank)}},
+                    "spec": {"schedulingGates": [gate for gate in gates if gate["name"] != RANK_GATE]},
+                },
+            )
+
+
+def stop_pods(hosts: list[Host]) -> Iterator[Order]:
+    """The kubelet ends them as it would for a deletion, with their grace period, but they stay."""
+    for host in hosts:
+        if not host.pod or not host.holds_a_node or is_terminating(host.pod):
+            continue
+        if host.pod["spec"].get("activeDeadlineSeconds") == STOP_DEADLINE:
+            continue
+        changes: Manifest = {"spec": {"activeDeadlineSeconds": STOP_DEADLINE}}
+        if host.trainer not in host.exits and not any(each["exitCode"] for each in host.exits.values()):
+            changes["metadata"] = {"annotations": {STOPPED_ANNOTATION: "true"}}
+        yield POD, host.pod, changes
+
+
+def close_job(batch_job: Manifest, hosts: list[Host]) -> Iterator[Order]:
+    """Keeps a Job from starting any more pods. It deletes those that have not ended, so this comes last."""
+    if any(host.holds_a_node for host in hosts) or not any(host.awaits_a_node for host in hosts):
+        return
+    if "activeDeadlineSeconds" not in batch_job["spec"] and not true_condition(batch_job, "Failed"):
+        yield JOB, batch_job, {"spec": {"activeDeadlineSeconds": STOP_DEADLINE}}
