@@ -86,13 +86,13 @@ def _users_pod(
     ours = base_template({"name": trainer_name(job), "env": environment})
     if tls_secret:
         ours = merge(ours, tls_overlay(trainer_name(job), tls_secret))
-    template = customized(merge(ours, config.pod_defaults.trainer), job.spec.template.to_manifest())
-    template = without(template, ("metadata", "labels"), {_QUEUE_LABEL})
+    merged = customized(merge(ours, config.pod_defaults.trainer), job.spec.template.to_manifest())
+    template: Manifest = without(merged, ("metadata", "labels"), {_QUEUE_LABEL})
     trainer, *others = template["spec"]["containers"]
     template["spec"]["containers"] = [trainer]
     if others:
         sidecars = [container | {"restartPolicy": "Always"} for container in others]
-        template = extended(template, ("spec", "initContainers"), sidecars)
+        template["spec"] = extended(template["spec"], ("initContainers",), sidecars)
     return template
 
 

@@ -52,6 +52,13 @@ def test_a_deletion_outranks_every_exit_code(operator, peer):
     assert cluster.job.status.first_failure is None
 
 
+def test_a_deleted_pod_that_is_seen_to_succeed_has_not_finished():
+    cluster = running(topology="2x2")
+    cluster.delete_pod("0-0")
+    cluster.exit("0-0", 0)
+    assert cluster.settle() == ("Running", 1, 0, 1)
+
+
 def test_a_peer_that_dies_of_a_lost_node_is_not_counted():
     cluster = running(maxRestarts=0)
     cluster.silent.add("0-0")
