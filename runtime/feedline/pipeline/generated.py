@@ -13,6 +13,17 @@ from feedline.pipeline.fingerprint import Fingerprint
 Read = Callable[[Any, int], Iterable[Any]]
 """Takes a shard and the epoch."""
 
+_HUGGING_FACE_STARTS = {"", "Arrow"}
+_HUGGING_FACE_STEPS = {
+    "BufferShuffled",
+    "Filtered",
+    "Formatted",
+    "InterleavedShards",
+    "Mapped",
+    "RebatchedArrow",
+    "SelectColumns",
+}
+
 
 class Generated:
     def __init__(self, name: str, shards: list[Any], read: Read, definition: Any, pure: bool) -> None:
@@ -47,21 +58,23 @@ def is_iterable_dataset(dataset: Any) -> bool:
 
 def open_iterable(dataset: Any, pure: bool) -> Generated:
     name, kind = f"stream({type(dataset).__qualname__})", type(dataset)
-    if not _is_hugging_face(dataset):
+    if not (_is_hugging_face(dataset) and _splits_cleanly(getattr(dataset, "_ex_iterable", None))):
         # Lanes iterate side by side, and a dataset may keep its place in itself.
         return Generated(name, [0], lambda shard, epoch: copy.copy(dataset), kind, pure)
+    count = dataset.num_shards
 
     def read(shard: int, epoch: int) -> Any:
-        part = dataset.shard(len(shards), shard)
+        part = dataset.shard(count, shard)
         part.set_epoch(epoch)
         return part
 
-    shards = list(range(dataset.num_shards))
-    try:
-        read(0, 0)
-    except NotImplementedError:  # as after take() or skip(), which need the whole order
-        return Generated(name, [0], lambda shard, epoch: copy.copy(dataset), kind, pure)
-    return Generated(name, shards, read, kind, pure)
+    return Generated(name, list(range(count)), read, kind, pure)
+
+
+def _splits_cleanly(step: Any) -> bool:
+    """Whether a Hugging Face dataset's shards add up to the dataset. After `take`, for one, they do not."""
+    kind = type(step).__name__.removesuffix("Iterable").removesuffix("Examples")
+    return kind in _HUGGING_FACE_STARTS or (kind in _HUGGING_FACE_STEPS and _splits_cleanly(step.ex_iterable))
 
 
 def _is_hugging_face(dataset: Any) -> bool:

@@ -37,6 +37,7 @@ class Outgoing:
     fd: int | None = None
     steps: int = 0
     nbytes: int = 0
+    share: float = 1  # of the reader's step, in each of `steps`
 
 
 class Answer:
@@ -152,7 +153,10 @@ class Answer:
         if slot:
             message.slot.id, message.slot.size = slot.id, packer.size
         payload, fd = ([], slot.fd) if slot else (packer.parts(), None)
-        self._sealed.append(Outgoing(data.WorkerFrame(steps=message), payload, fd, packer.steps, nbytes))
+        share = 1 / max(1, len(self._plan.own_lanes))
+        self._sealed.append(
+            Outgoing(data.WorkerFrame(steps=message), payload, fd, packer.steps, nbytes, share)
+        )
         return message.last
 
     def _fail(self, error: Exception) -> None:

@@ -39,7 +39,7 @@ _GREETING_SECONDS = 10.0
 _FLUSH_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class ProcessContext:
     """What a process's sessions share."""
 
@@ -53,6 +53,12 @@ class ProcessContext:
     totals: control.Totals = field(default_factory=control.Totals)
     totals_lock: threading.Lock = field(default_factory=threading.Lock)  # among the sending threads
     refusals: RefusalLog = field(default_factory=RefusalLog)
+    _steps: float = 0.0
+
+    def count_steps(self, steps: float) -> None:
+        """A lane's block is a fraction of a step."""
+        self._steps += steps
+        self.totals.steps = round(self._steps)
 
 
 class Session:
@@ -119,7 +125,7 @@ class Session:
             self._turns = self._answer(message.request, self._executor)
         outgoing = next(self._turns)
         for frame in outgoing:
-            self._context.totals.steps += frame.steps
+            self._context.count_steps(frame.steps * frame.share)
             self._context.totals.bytes += frame.nbytes
             self._send(frame)
         final = outgoing[-1].header

@@ -1,5 +1,6 @@
 """The feed that runs a stream's lanes in the trainer's own process."""
 
+import functools
 import logging
 import math
 from collections import deque
@@ -10,6 +11,7 @@ from feedline.client.lanes.book import Book
 from feedline.client.lanes.loom import Loom
 from feedline.client.peers import MAX_RUN_STEPS
 from feedline.errors import FeedlineError
+from feedline.pipeline.block import Block
 from feedline.pipeline.executor import Executor
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.streams.lane_run import LaneStart, OpenLanes
@@ -73,9 +75,14 @@ class InProcessLanes(LocalFeed):
         run = self._executor.run(plan, position, steps, self._step_ids.take(), lane=(self._lanes, start))
         try:
             run.catch_up(math.inf)
-            blocks = [run.advance(lambda block: replace(block, data=detached(block)))] if steps else []
+            blocks = [run.advance(functools.partial(_owned, plan))] if steps else []
         except FeedlineError as error:
             loom.fail(lane, error)
             return False
         loom.add(lane, blocks, run.take_news(), 0)
         return True
+
+
+def _owned(plan: Plan, block: Block) -> Block:
+    # A reader's columns never change, and joining them to other lanes' is a copy.
+    return block if block.stacked and len(plan.own_lanes) > 1 else replace(block, data=detached(block))

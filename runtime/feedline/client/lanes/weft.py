@@ -30,7 +30,8 @@ class Piece(NamedTuple):
         data = self.block.data
         if self.block.stacked:
             data = {name: column[self.first] for name, column in data.items()}
-        return Part(detach(data) if self.shared else data, self.rows)
+        # With no other lane left to join it to, nothing else would copy it.
+        return Part(detach(data) if self.shared or self.block.stacked else data, self.rows)
 
 
 @dataclass
