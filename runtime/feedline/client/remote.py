@@ -8,8 +8,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from feedline.client.crew import CLOSE_SECONDS, Crew, RemoteOptions
 from feedline.client.cursor import Cursor
 from feedline.client.errand import Errand
@@ -22,7 +20,6 @@ from feedline.client.membership import Membership
 from feedline.client.ranks import Place
 from feedline.client.scheduler import Scheduler
 from feedline.client.waits import Waits, waits_trace
-from feedline.devices.device import Array
 from feedline.errors import FeedlineError, PipelineError, ProtocolError, ServiceTimeoutError
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.profiler.profiler_pb2 import XSpace
@@ -187,8 +184,13 @@ class RemoteFeed(Crew, Feed):
         for link in self._scheduler.drained():
             link.hang_up()
         if self._weaver:
-            self._weaver.kick()
-        if isinstance(self._scheduler, LaneScheduler) and self._scheduler.probing > self._warned_of_probing:
+            self._tend_lanes(self._weaver)
+
+    def _tend_lanes(self, weaver: Errand) -> None:
+        assert isinstance(self._scheduler, LaneScheduler)
+        if self._scheduler.may_cut:
+            weaver.kick()
+        if self._scheduler.probing and not self._warned_of_probing:
             self._warned_of_probing = True
             log.warning(
                 "the dispatcher has no news of the other ranks' lanes, so to end the epoch with them, "
@@ -265,15 +267,12 @@ class RemoteFeed(Crew, Feed):
                 cut = scheduler.cut()
             if cut is None:
                 return
-            woven, cut.weft = cut.weft.weave(self._allocate) if cut.weft else [], None
+            woven, cut.weft = cut.weft.weave(self._buffers.array) if cut.weft else [], None
             with self._lock:
                 cut.outcomes += woven
                 self.on_arrival()
                 self._changed.notify_all()
             del cut, woven  # the trainer decides how long they live
-
-    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return np.ndarray(shape, dtype, self._buffers.acquire(math.prod(shape) * dtype.itemsize))
 
     def _start_exchange(self, plan: Plan) -> None:
         options = self._options

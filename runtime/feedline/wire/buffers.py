@@ -1,5 +1,6 @@
 """Memory that is reused, because fresh pages cost more than the copy into them."""
 
+import math
 import threading
 import weakref
 from collections import deque
@@ -66,6 +67,10 @@ class BufferPool:
             loan = reused or Loan(_aligned(size_class(size)).data)
             self._loans.append(loan)
             return loan.lend(size)
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Like `np.empty`."""
+        return np.ndarray(shape, dtype, self.acquire(math.prod(shape) * dtype.itemsize))
 
     def clear(self) -> None:
         with self._lock:

@@ -1,6 +1,5 @@
 """The feed that runs a stream's lanes in the trainer's own process."""
 
-import functools
 import logging
 import math
 from collections import deque
@@ -15,6 +14,7 @@ from feedline.pipeline.block import Block
 from feedline.pipeline.executor import Executor
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.streams.lane_run import LaneStart, OpenLanes
+from feedline.wire.buffers import BufferPool
 from feedline.wire.layout import Chunk
 
 log = logging.getLogger("feedline")
@@ -28,6 +28,7 @@ class InProcessLanes(LocalFeed):
         super().__init__(executor)
         self._book = book
         self._lanes = OpenLanes()
+        self._buffers = BufferPool(spare=32)
         self._loom: Loom | None = None
         self._woven: deque[Chunk | FeedlineError] = deque()
         self._expected: Position | None = None
@@ -45,7 +46,7 @@ class InProcessLanes(LocalFeed):
                 with self._executor.computing():
                     self._compute(loom)
             else:
-                self._woven += [cut] if isinstance(cut, FeedlineError) else cut.weave()
+                self._woven += [cut] if isinstance(cut, FeedlineError) else cut.weave(self._buffers.array)
         answer = self._woven.popleft()
         if isinstance(answer, FeedlineError):
             raise answer
@@ -54,6 +55,7 @@ class InProcessLanes(LocalFeed):
 
     def recover(self) -> None:
         self._loom, self._lanes = None, OpenLanes()
+        self._buffers.clear()
 
     def _compute(self, loom: Loom) -> None:
         if lacking := loom.lacking():
@@ -75,7 +77,7 @@ class InProcessLanes(LocalFeed):
         run = self._executor.run(plan, position, steps, self._step_ids.take(), lane=(self._lanes, start))
         try:
             run.catch_up(math.inf)
-            blocks = [run.advance(functools.partial(_owned, plan))] if steps else []
+            blocks = [run.advance(_owned)] if steps else []
         except FeedlineError as error:
             loom.fail(lane, error)
             return False
@@ -83,6 +85,6 @@ class InProcessLanes(LocalFeed):
         return True
 
 
-def _owned(plan: Plan, block: Block) -> Block:
-    # A reader's columns never change, and joining them to other lanes' is a copy.
-    return block if block.stacked and len(plan.own_lanes) > 1 else replace(block, data=detached(block))
+def _owned(block: Block) -> Block:
+    # A reader's columns never change, and joining them is a copy.
+    return block if block.stacked else replace(block, data=detached(block))

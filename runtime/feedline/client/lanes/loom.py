@@ -59,6 +59,12 @@ class Loom:
         self._book = book
         self._skips = defaultdict[int, list[tuple[int, Skip]]](list)
         self._error: FeedlineError | None = None
+        self._awaited: Strand | None = None
+
+    @property
+    def stuck(self) -> bool:
+        """Whether the lane that the last `cut` stopped at has still brought nothing."""
+        return bool(self._awaited and self._awaited.wants_more and not self._awaited.pieces)
 
     def add(self, lane: int, blocks: list[Block], news: News, nbytes: int) -> None:
         """Another rank's lane brings only news."""
@@ -112,7 +118,7 @@ class Loom:
         if starved or (self.step >= end and not (exact and self.step >= known)):
             # Lane by lane, so that of two errors in one step the same one always comes.
             error = starved[0].error if starved else self._error
-            self.over = error is not None
+            self.over, self._awaited = error is not None, starved[0] if starved else None
             return error
         weft, first = Weft(self.plan), self.step
         if self.step < end and not self._cut_stacked(weft, end):

@@ -36,7 +36,8 @@ _REQUESTS_PER_LANE = 2
 _RUNS_AHEAD = 4
 # Lanes refill their shuffle windows at the same step, and that pause must not reach the trainer.
 _LEAST_STEPS_AHEAD = 16
-_SHORTEST_RUN_SECONDS = 0.01
+# No step is whole until each lane has had its turn, so long runs at once would starve the trainer.
+_RUN_GROWTH = 3
 _BALANCE_SECONDS = 0.25
 # A lane that is slow by itself makes every peer look slow in turn.
 _SETTLE_SECONDS = 10.0
@@ -124,6 +125,11 @@ class LaneScheduler(Pool[Key, LaneRequest]):
         self._looms, self._duties, self._starved = [], [], None
         self._cuts.clear()
         self.buffered_bytes = 0
+
+    @property
+    def may_cut(self) -> bool:
+        """False if `cut` would surely find nothing. It is far cheaper."""
+        return any(not loom.stuck for loom in [loom for loom in self._looms if not loom.over][:1])
 
     def cut(self) -> Cut | None:
         """The next steps whose blocks are all here. They are to be woven before `take` gives them."""
@@ -220,9 +226,8 @@ class LaneScheduler(Pool[Key, LaneRequest]):
             # A first answer includes the replay, which says nothing about the peer.
             if duty.open_at is peer:
                 peer.seconds_per_step = blend(peer.seconds_per_step, gap / delivery.steps)
-            sharers = max(1, self._lanes // len(self._peers))
-            by_time = max(_SHORTEST_RUN_SECONDS, RUN_SECONDS / sharers) * delivery.steps / max(gap, 1e-9)
-            duty.run_steps = max(1, min(round(blend(duty.run_steps, by_time)), MAX_RUN_STEPS))
+            by_time = int(RUN_SECONDS * delivery.steps / max(gap, 1e-9))
+            duty.run_steps = max(1, min(by_time, _RUN_GROWTH * duty.run_steps, MAX_RUN_STEPS))
         duty.open_at = peer
 
     def _retire(self, request: LaneRequest) -> None:
@@ -237,22 +242,23 @@ class LaneScheduler(Pool[Key, LaneRequest]):
     # --- Decisions
 
     def assign(self, now: float) -> list[tuple[Key, LaneRequest]]:
-        if not self._looms:
-            return []
-        self._update_duties(now)
         keys = {peer: key for key, peer in self._peers.items() if not peer.draining}
         healthy = [peer for peer in keys if not (peer.requests and self._is_overdue(peer, now))]
-        if not healthy:
+        room = sum(_REQUESTS_PER_PEER - len(peer.requests) for peer in healthy)
+        if not (self._looms and room):
             return []
+        self._update_duties(now)
         loads = Counter(duty.home for duty in self._duties)
         if now - self._balanced_at > _BALANCE_SECONDS:
             self._balance(healthy, loads, now)
+        full = {peer for peer in healthy if len(peer.requests) == _REQUESTS_PER_PEER}
+        duties = [duty for duty in self._duties if duty.home not in full]
         asked = []
-        for duty in sorted(
-            self._duties, key=lambda duty: (duty.loom.epoch, duty.received, len(duty.requests))
-        ):
+        for duty in sorted(duties, key=lambda duty: (duty.loom.epoch, duty.received, len(duty.requests))):
             if request := self._consider(duty, healthy, loads, now):
                 asked.append((keys[request.peer], request))
+                if len(asked) == room:
+                    break
         return asked
 
     def _begin(self, plan: Plan, position: Position) -> None:

@@ -23,7 +23,7 @@ from feedline.pipeline.streams.flow import Course, Flow, Log, Row
 from feedline.pipeline.streams.laps import Laps
 from feedline.pipeline.streams.passes import Passes
 
-_MOST_STACKED_BYTES_OF_ALL_LANES = 4 * BLOCK_BYTES
+_MOST_STACKED_BYTES_OF_ALL_LANES = 16 * BLOCK_BYTES
 _TEXT = {str, bytes, type(None)}
 
 
