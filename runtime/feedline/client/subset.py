@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from feedline.client.link import Endpoint
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
-
-MAX_CONNECTIONS = 64
+from feedline.wire.frames import MAX_CONNECTIONS
 
 
 def choose_endpoints(

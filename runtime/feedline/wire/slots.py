@@ -15,8 +15,7 @@ import numpy as np
 
 from feedline.errors import ProtocolError
 from feedline.wire.buffers import Bytes, Loan, size_class
-
-MAX_SLOTS = 8
+from feedline.wire.frames import MAX_SLOTS
 
 _forks = 0
 

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x65\x64line/wire/tensor.proto\x12\x0b\x66\x65\x65\x64line.tf\"\xc0\x01\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.feedline.tf.Tensor.Shape\x12\x0f\n\x07\x63ontent\x18\x04 \x01(\x0c\x12\x0f\n\x07strings\x18\x08 \x03(\x0c\x1a[\n\x05Shape\x12\x37\n\ndimensions\x18\x02 \x03(\x0b\x32#.feedline.tf.Tensor.Shape.Dimension\x1a\x19\n\tDimension\x12\x0c\n\x04size\x18\x01 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x65\x64line/wire/tensor.proto\x12\x0b\x66\x65\x65\x64line.tf\"\x93\x03\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.feedline.tf.Tensor.Shape\x12\x0f\n\x07\x63ontent\x18\x04 \x01(\x0c\x12\x0f\n\x07strings\x18\x08 \x03(\x0c\x12\x0e\n\x06\x66loats\x18\x05 \x03(\x02\x12\x0f\n\x07\x64oubles\x18\x06 \x03(\x01\x12\x0c\n\x04ints\x18\x07 \x03(\x05\x12\x16\n\x0e\x63omplex_floats\x18\t \x03(\x02\x12\r\n\x05longs\x18\n \x03(\x03\x12\r\n\x05\x62ools\x18\x0b \x03(\x08\x12\x17\n\x0f\x63omplex_doubles\x18\x0c \x03(\x01\x12\x0e\n\x06halves\x18\r \x03(\x05\x12\x15\n\runsigned_ints\x18\x10 \x03(\r\x12\x16\n\x0eunsigned_longs\x18\x11 \x03(\x04\x1aq\n\x05Shape\x12\x37\n\ndimensions\x18\x02 \x03(\x0b\x32#.feedline.tf.Tensor.Shape.Dimension\x12\x14\n\x0cunknown_rank\x18\x03 \x01(\x08\x1a\x19\n\tDimension\x12\x0c\n\x04size\x18\x01 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,9 +22,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'feedline.wire.tensor_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TENSOR']._serialized_start=44
-  _globals['_TENSOR']._serialized_end=236
-  _globals['_TENSOR_SHAPE']._serialized_start=145
-  _globals['_TENSOR_SHAPE']._serialized_end=236
-  _globals['_TENSOR_SHAPE_DIMENSION']._serialized_start=211
-  _globals['_TENSOR_SHAPE_DIMENSION']._serialized_end=236
+  _globals['_TENSOR']._serialized_end=447
+  _globals['_TENSOR_SHAPE']._serialized_start=334
+  _globals['_TENSOR_SHAPE']._serialized_end=447
+  _globals['_TENSOR_SHAPE_DIMENSION']._serialized_start=422
+  _globals['_TENSOR_SHAPE_DIMENSION']._serialized_end=447
 # @@protoc_insertion_point(module_scope)
