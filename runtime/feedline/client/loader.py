@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from feedline.client.crew import RemoteOptions
 from feedline.client.feed import Feed
@@ -27,6 +27,9 @@ from feedline.pipeline.plan import Plan, Reading
 from feedline.wire.address import Address
 from feedline.wire.credentials import find_tls_dir
 from feedline.wire.messages import json_text
+
+if TYPE_CHECKING:
+    from feedline.client.tensorflow import TfBridge
 
 log = logging.getLogger("feedline")
 
@@ -101,6 +104,7 @@ class Loader:
         self._handover = Handover(None if max_errors is None else whole_number("max_errors", max_errors))
         self._cursor = self._handover.cursor
         self._plan: Plan | None = None
+        self._tf: TfBridge | None = None
 
     # --- Reading
 
@@ -116,6 +120,17 @@ class Loader:
     def steps(self) -> Iterator[Step]:
         """Like iterating the loader, with each batch's marks and position."""
         return StepLoop(self._handover, self._ready_plan(), self)
+
+    def as_tf_dataset(self, element_spec: Any = None) -> Any:
+        """The batches as a `tf.data.Dataset`, of which each iterator is one loop.
+
+        Without an `element_spec`, the first few batches are computed to find one, and are not lost.
+        """
+        return self._bridge().dataset(element_spec)
+
+    def keras_callback(self) -> Any:
+        """First among `fit`'s callbacks, it has the state count trained steps, whatever is read ahead."""
+        return self._bridge().callback()
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
@@ -143,7 +158,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch. It advances when an epoch's last batch is handed over."""
-        return self._cursor.current_epoch
+        return trained.epoch if self._tf and (trained := self._tf.trained()) else self._cursor.current_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Have the next loop read `epoch`. After a load, naming the state's own epoch keeps the position."""
@@ -174,7 +189,7 @@ class Loader:
         hand = self._handover
         if self._open().lanes and hand.feed and not hand.closed:
             hand.feed.refresh()
-        return self._own_state()
+        return trained.state if self._tf and (trained := self._tf.trained()) else self._own_state()
 
     def load_state_dict(self, state: StateDict | Sequence[StateDict]) -> None:
         """Go on from any one rank's state, or a list of them, with any world size.
@@ -219,6 +234,12 @@ class Loader:
     def _device(self) -> Device:
         """Found at first use, by when the trainer has chosen its current GPU."""
         return find_device(self._device_spec)
+
+    def _bridge(self) -> "TfBridge":
+        from feedline.client.tensorflow import TfBridge
+
+        self._tf = self._tf or TfBridge(self)
+        return self._tf
 
     def _find_place(self) -> Place:
         self._place = self._place or find_place(self._device)

@@ -17,6 +17,7 @@ from feedline.service.metrics import dispatcher_metrics, metrics_page
 from feedline.service.registry import Registry
 from feedline.service.server import Ports, Server
 from feedline.service.status import status_document
+from feedline.tfdata.dispatcher import TfDispatcher
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import LOOPBACK, is_wildcard
 from feedline.wire.rpc import DISPATCHER
@@ -47,6 +48,9 @@ class Dispatcher:
         self._server.add_service(LANES, {"Trade": lambda request, _: cache.trade(request, time.monotonic())})
         self._server.add_page("/status", self._status_page)
         self._server.add_page("/load", lambda: load_page(self._status()))
+        # TensorFlow's readers cannot present a certificate.
+        if not ports.credentials.identity():
+            TfDispatcher(self._server, _Members(self._registry, self._lock), own_host)
         self.address = self._server.address
 
     def start(self) -> None:
@@ -91,6 +95,25 @@ class Dispatcher:
 
     def _status_page(self) -> Reply:
         return Reply(200, json.dumps(self._document()), "application/json")
+
+
+class _Members:
+    """The registry, as TensorFlow's protocol sees it."""
+
+    def __init__(self, registry: Registry, lock: threading.Lock) -> None:
+        self._registry = registry
+        self._lock = lock
+
+    def workers(self) -> dict[str, control.Worker]:
+        with self._lock:
+            return self._registry.workers(time.monotonic())
+
+    def settled(self) -> bool:
+        return self._registry.settled(time.monotonic())
+
+    def note_waiting(self, reader: control.Reader) -> None:
+        with self._lock:
+            self._registry.reader_heartbeat(control.ReaderHeartbeatRequest(reader=reader), time.monotonic())
 
 
 def _reachable_host(host: str) -> str:

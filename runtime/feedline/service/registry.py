@@ -106,7 +106,7 @@ class Registry:
         self, request: control.ReaderHeartbeatRequest, now: float
     ) -> control.ReaderHeartbeatResponse:
         self._expire(now)
-        response = control.ReaderHeartbeatResponse(settled=now - self._started >= SETTLE_SECONDS)
+        response = control.ReaderHeartbeatResponse(settled=self.settled(now))
         if request.leaving:
             self._readers.entries.pop(request.reader.id, None)
             return response
@@ -114,6 +114,14 @@ class Registry:
         if request.listing_version != self._version:
             response.listing.CopyFrom(self._listing(request.reader.pipeline))
         return response
+
+    def workers(self, now: float) -> dict[str, control.Worker]:
+        """By id."""
+        self._expire(now)
+        return {worker_id: entry.latest for worker_id, entry in sorted(self._workers.entries.items())}
+
+    def settled(self, now: float) -> bool:
+        return now - self._started >= SETTLE_SECONDS
 
     def status(self, now: float) -> control.ServiceStatus:
         self._expire(now)

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -61,12 +62,12 @@ class Server:
     def add_service(
         self, service: ServiceDescriptor, methods: Mapping[str, Method], alias: str | None = None
     ) -> None:
-        """`alias` serves it under another project's name as well."""
+        """`alias` serves it under another project's name as well. A method may return its answer's bytes."""
         handlers = {
             method.name: grpc.unary_unary_rpc_method_handler(
                 methods[method.name],
                 GetMessageClass(method.input_type).FromString,
-                GetMessageClass(method.output_type).SerializeToString,
+                _serialize,
             )
             for method in service.methods
         }
@@ -108,3 +109,7 @@ class Server:
 
     def _readiness(self) -> Reply:
         return Reply(200, "ready\n") if self._ready else Reply(503, "not ready\n")
+
+
+def _serialize(answer: Message | bytes) -> bytes:
+    return answer if isinstance(answer, bytes) else answer.SerializeToString()

@@ -18,7 +18,9 @@ from feedline.service.announcer import Announcer
 from feedline.service.metrics import metrics_page, worker_metrics
 from feedline.service.server import Ports, Server
 from feedline.service.supervisor import Supervisor
+from feedline.service.tf_pipelines import OwnPipelines
 from feedline.service.tracing import trace_worker
+from feedline.tfdata.worker import TfWorker
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 from feedline.wire.address import Address, is_wildcard
@@ -59,6 +61,10 @@ class Worker:
         captures = Profiler(self._trace if config.profiler else None, _CAPTURE_LEAD_SECONDS)
         metrics = metrics_page("worker", captures, lambda: worker_metrics(self._describe()))
         self._server = Server(config.ports, captures, metrics)
+        self._tf: TfWorker | None = None
+        if not config.ports.credentials.identity():  # which TensorFlow's readers could not match
+            pipelines = OwnPipelines(config.dispatcher, self.id, self._pipelines)
+            self._tf = TfWorker(self._server, self.id, config.dispatcher, pipelines)
         self._acceptor = Acceptor(
             Address(config.ports.host, config.data_port), self.id, config.ports.credentials
         )
@@ -103,8 +109,10 @@ class Worker:
         self._server.set_ready(False)
         self._announcer.hurry()
         self._supervisor.drain()
+        if self._tf:
+            self._tf.drain()
         deadline = time.monotonic() + self._config.drain_seconds
-        while self._supervisor.running and self._stop_requests < 2:
+        while (self._supervisor.running or (self._tf and self._tf.busy)) and self._stop_requests < 2:
             if time.monotonic() >= deadline:
                 log.warning("the drain timed out; readers will ask other workers for the unfinished steps")
                 return

@@ -1,0 +1,143 @@
+"""The four ways between TensorFlow's data service and Feedline, each with one worker and one reader."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import feedline as fl
+from benchmarks import harness
+from benchmarks.workloads import IMAGE_BYTES, ready_array
+from feedline import tfdata
+
+# Otherwise TensorFlow may look for a cloud's metadata server.
+os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_HOST="127.0.0.1:1", TF_CPP_MIN_LOG_LEVEL="2")
+
+STOCK = "1. Their client, their servers"
+OURS_ON_STOCK = "3. Our client, their servers"
+TARGET = 0.8
+
+
+class Case(NamedTuple):
+    name: str
+    row_bytes: int
+    rows_per_step: int
+    compression: str | None = None
+    has_target: bool = False
+
+
+CASES = [
+    Case("19 MB", IMAGE_BYTES, 128, has_target=True),
+    Case("19 MB, snappy", IMAGE_BYTES, 128, "SNAPPY", has_target=True),
+    Case("64 KiB", 1024, 64),
+]
+
+
+def _run_stock_servers(parent: Connection, cases: list[Case]) -> None:
+    import tensorflow as tf
+
+    service = tf.data.experimental.service
+    dispatcher = service.DispatchServer()
+    worker = service.WorkerServer(
+        service.WorkerConfig(dispatcher.target.removeprefix("grpc://"), heartbeat_interval_ms=100)
+    )
+    for case in cases:
+        step = ready_array(case.row_bytes, case.rows_per_step)[: case.rows_per_step]
+        service.register_dataset(
+            dispatcher.target, tf.data.Dataset.from_tensors(step).repeat(), case.compression, case.name
+        )
+    parent.send(dispatcher.target)
+    parent.poll(None)
+    worker.stop()
+
+
+@contextmanager
+def stock_servers(cases: list[Case]) -> Iterator[str]:
+    """In a process of their own, since TensorFlow's reader skips gRPC for a worker in its process."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_run_stock_servers, args=(theirs, cases), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        yield ours.recv()
+    finally:
+        process.kill()
+
+
+def measure(case: Case, stock: str, native: str, seconds: float, rounds: int) -> Iterator[list[str]]:
+    import tensorflow as tf
+
+    service = tf.data.experimental.service
+    params = {"row_bytes": case.row_bytes, "rows_per_step": case.rows_per_step}
+
+    def rate(steps: Any) -> float:
+        return harness.rate(iter(steps), seconds, lambda step: harness.touch(np.asarray(step)))
+
+    def their_client(target: str, dataset_id: str) -> float:
+        return rate(service.from_dataset_id(service.ShardingPolicy.OFF, target, dataset_id).repeat())
+
+    def our_client() -> float:
+        with tfdata.Reader(case.name, service=stock, sharding="off") as reader:
+            return rate(reader)
+
+    def loader_as_dataset() -> float:
+        with fl.Loader("looped", service=native, params=params, repeat=True, transport="tcp") as loader:
+            return rate(loader.as_tf_dataset())
+
+    paths: dict[str, Callable[[], float]] = {
+        STOCK: lambda: their_client(stock, case.name),
+        "2. Their client, our servers": lambda: their_client(
+            f"grpc://{native}", f"looped?params={json.dumps(params)}"
+        ),
+        OURS_ON_STOCK: our_client,
+        "4. `as_tf_dataset()`, over TCP": loader_as_dataset,
+    }
+    if case.compression:  # our servers never compress
+        paths = {name: paths[name] for name in (STOCK, OURS_ON_STOCK)}
+    rates = harness.interleave(paths, rounds)
+    for path, values in rates.items():
+        median = statistics.median(values)
+        ratios = [mine / theirs for mine, theirs in zip(values, rates[STOCK], strict=True)]
+        judged = case.has_target and path == OURS_ON_STOCK
+        yield [
+            case.name,
+            path,
+            f"{median:,.0f}/s, {median * case.row_bytes * case.rows_per_step / 1e9:.2f} GB/s",
+            "" if path == STOCK else harness.spread(ratios),
+            harness.verdict(statistics.median(ratios) >= TARGET, str(TARGET)) if judged else "",
+        ]
+
+
+def looped(*, row_bytes: int, rows_per_step: int) -> fl.Pipeline:
+    """One step's rows again and again, like the stock dataset, in an epoch that outlasts a measurement."""
+    step = ready_array(row_bytes, rows_per_step)[:rows_per_step]
+    return fl.source(np.broadcast_to(step, (1 << 24, *step.shape)))
+
+
+def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
+    with stock_servers(cases) as stock, fl.LocalService({"looped": "benchmarks.tfdata:looped"}, 1) as native:
+        for case in cases:
+            yield from measure(case, stock, native.address, seconds, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=2.0, help="the length of one measurement")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    options = parser.parse_args()
+    cases = [case for case in CASES if options.only in case.name]
+    columns = ["Element", "Path", "Rate", "Ratio to path 1", "Target"]
+    harness.print_table("TensorFlow's data service", columns, rows(cases, options.seconds, options.rounds))
+
+
+if __name__ == "__main__":
+    main()

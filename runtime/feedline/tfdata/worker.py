@@ -1,0 +1,141 @@
+"""The side of a worker that TensorFlow's readers see. It runs in the supervisor, idle until one comes."""
+
+import functools
+import logging
+import threading
+import time
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import grpc
+
+from feedline.errors import FeedlineError, UnavailableError
+from feedline.tfdata import protocol
+from feedline.tfdata.descriptions import MAX_QUESTIONS, RELAY
+from feedline.tfdata.handlers import Host, served_on
+from feedline.tfdata.ledger_client import LedgerClient
+from feedline.tfdata.protos import relay_pb2 as relay
+from feedline.tfdata.protos import service_pb2 as messages
+from feedline.tfdata.task import RelayTask, Source
+from feedline.wire.address import Address
+from feedline.wire.rpc import HEARTBEAT_SECONDS
+
+log = logging.getLogger(__name__)
+
+MAX_TASKS = 256
+
+_THREADS = 128
+# A reader cannot end its epoch while a call is open.
+_ELEMENT_SECONDS = 0.5
+_REMEMBERED_TASKS = 1024
+_RETRY_SECONDS = 0.2
+_END = messages.ElementResponse(end_of_sequence=True)
+_SKIP = messages.ElementResponse(skip_task=True)
+
+
+class Pipelines(Protocol):
+    def describe(self, dataset: relay.TfDataset) -> relay.TfDescription: ...
+    def open(self, reading: relay.TaskReading) -> Source: ...
+    def close(self) -> None: ...
+
+
+class TfWorker:
+    def __init__(self, server: Host, worker_id: str, dispatcher: Address, pipelines: Pipelines) -> None:
+        self._pipelines = pipelines
+        self._ledger = LedgerClient(dispatcher, worker_id)
+        self._lock = threading.Lock()
+        self._tasks: dict[int, RelayTask] = {}  # until the dispatcher has heard of their end
+        self._past_tasks: OrderedDict[int, RelayTask] = OrderedDict()
+        self._open_calls = 0
+        self._draining = False
+        self._news = threading.Event()
+        self._keeper: threading.Thread | None = None
+        server.add_service(
+            messages.DESCRIPTOR.services_by_name["DataWorker"],
+            {"GetElement": served_on(ThreadPoolExecutor(_THREADS, "feedline-tfdata"), self._get_element)},
+            alias=protocol.WORKER_NAME,
+        )
+        describing = ThreadPoolExecutor(MAX_QUESTIONS, "feedline-describe")
+        server.add_service(RELAY, {"Describe": served_on(describing, self._describe)})
+
+    def drain(self) -> None:
+        """Send no more, and hand back what has not been sent."""
+        with self._lock:
+            self._draining = True
+            tasks = list(self._tasks.values())
+        for task in tasks:
+            task.stop()
+        self._pipelines.close()
+
+    @property
+    def busy(self) -> bool:
+        """An element is still on its way, or the dispatcher has yet to hear of a task's end."""
+        return bool(self._tasks or self._open_calls)
+
+    def _describe(self, request: relay.TfDataset, context: grpc.ServicerContext) -> relay.TfDescription:
+        try:
+            return self._pipelines.describe(request)
+        except FeedlineError:
+            if self._draining:
+                raise UnavailableError("the worker is draining") from None
+            raise
+
+    def _get_element(self, request: messages.ElementRequest, context: grpc.ServicerContext) -> Any:
+        task = self._open_call(request.task_id)
+        if not context.add_callback(self._close_call):
+            self._close_call()
+        try:
+            return task.take(_ELEMENT_SECONDS, context.is_active) or _SKIP
+        except StopIteration:
+            return _END
+
+    def _open_call(self, task_id: int) -> RelayTask:
+        with self._lock:
+            if self._draining:
+                raise UnavailableError("the worker is draining")
+            task = self._tasks.get(task_id) or self._past_tasks.get(task_id) or self._start(task_id)
+            self._open_calls += 1
+            return task
+
+    def _close_call(self) -> None:
+        with self._lock:
+            self._open_calls -= 1
+
+    def _start(self, task_id: int) -> RelayTask:
+        """Its first lease shows whether the dispatcher knows it."""
+        if len(self._tasks) >= MAX_TASKS:
+            raise UnavailableError(f"this worker has {MAX_TASKS} tasks already")
+        lease = functools.partial(self._ledger.lease, task_id)
+        task = self._tasks[task_id] = RelayTask(task_id, lease, self._pipelines.open, self._news.set)
+        task.start()
+        if self._keeper is None:
+            self._keeper = threading.Thread(target=self._keep, name="feedline-tasks", daemon=True)
+            self._keeper.start()
+        return task
+
+    def _keep(self) -> None:
+        while True:
+            self._news.wait(HEARTBEAT_SECONDS)
+            self._news.clear()
+            with self._lock:
+                if not (tasks := dict(self._tasks)):
+                    self._keeper = None
+                    return
+            try:
+                self._settle(tasks)
+            except FeedlineError as error:
+                log.debug("could not settle the tasks of TensorFlow's readers: %s", error)
+                time.sleep(_RETRY_SECONDS)
+                self._news.set()
+
+    def _settle(self, tasks: dict[int, RelayTask]) -> None:
+        ends = {task_id: task.end for task_id, task in tasks.items() if task.end}
+        unwanted = self._ledger.settle(tasks.keys() - ends.keys(), ends.values())
+        with self._lock:
+            for task_id in ends:
+                self._past_tasks[task_id] = self._tasks.pop(task_id)
+            while len(self._past_tasks) > _REMEMBERED_TASKS:
+                self._past_tasks.popitem(last=False)
+        for task_id in tasks.keys() & unwanted:
+            tasks[task_id].stop()
