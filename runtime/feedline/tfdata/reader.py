@@ -67,6 +67,7 @@ class Reader:
             dataset_id=dataset_id,
             mode=messages.JobRequest.Mode(sharding=_SHARDINGS[sharding]),
             job_name=job_name and protocol.wire_job_name(dataset_id, job_name),
+            target_workers=protocol.AUTO_TARGET_WORKERS,
         )
         self._device_spec = (
             HOST if device is None else local_name(device) if isinstance(device, str) else device

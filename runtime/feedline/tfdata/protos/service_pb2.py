@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from feedline.wire import tensor_pb2 as feedline_dot_wire_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$feedline/tfdata/protos/service.proto\x12\x0b\x66\x65\x65\x64line.tf\x1a\x1a\x66\x65\x65\x64line/wire/tensor.proto\"\t\n\x07Nothing\"\x1a\n\x07Version\x12\x0f\n\x07version\x18\x01 \x01(\x03\"%\n\x0fMetadataRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\"\xae\x01\n\x10MetadataResponse\x12\x38\n\x08metadata\x18\x01 \x01(\x0b\x32&.feedline.tf.MetadataResponse.Metadata\x1a`\n\x08Metadata\x12\x19\n\x0c\x65lement_spec\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12\x13\n\x0b\x63ompression\x18\x02 \x01(\x05\x12\x13\n\x0b\x63\x61rdinality\x18\x03 \x01(\x03\x42\x0f\n\r_element_spec\"\xcd\x02\n\nJobRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12*\n\x04mode\x18\x02 \x01(\x0b\x32\x1c.feedline.tf.JobRequest.Mode\x12\x15\n\x08job_name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\rnum_consumers\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x1f\n\x17use_cross_trainer_cache\x18\x05 \x01(\x08\x1a:\n\x04Mode\x12\x32\n\x08sharding\x18\x01 \x01(\x0e\x32 .feedline.tf.JobRequest.Sharding\"P\n\x08Sharding\x12\x07\n\x03OFF\x10\x00\x12\x0b\n\x07\x44YNAMIC\x10\x01\x12\x08\n\x04\x46ILE\x10\x02\x12\x08\n\x04\x44\x41TA\x10\x03\x12\x10\n\x0c\x46ILE_OR_DATA\x10\x04\x12\x08\n\x04HINT\x10\x05\x42\x0b\n\t_job_nameB\x10\n\x0e_num_consumers\"\x1d\n\x0bJobResponse\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\"6\n\x10IterationRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x12\n\nrepetition\x18\x02 \x01(\x03\"\x1d\n\x0fIterationClient\x12\n\n\x02id\x18\x01 \x01(\x03\"\xf5\x01\n\x08TaskList\x12)\n\x05tasks\x18\x01 \x03(\x0b\x32\x1a.feedline.tf.TaskList.Task\x12\x1a\n\x12iteration_finished\x18\x02 \x01(\x08\x1a-\n\x08Transfer\x12\x10\n\x08protocol\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x1as\n\x04Task\x12\x16\n\x0eworker_address\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\x03\x12\x14\n\x0citeration_id\x18\x03 \x01(\x03\x12\x31\n\ttransfers\x18\x08 \x03(\x0b\x32\x1e.feedline.tf.TaskList.Transfer\"5\n\x0e\x45lementRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\x03\x12\x12\n\nallow_skip\x18\x05 \x01(\x08\"\xaa\x01\n\x0f\x45lementResponse\x12\x17\n\x0f\x65nd_of_sequence\x18\x02 \x01(\x08\x12\x11\n\tskip_task\x18\x04 \x01(\x08\x12\x34\n\ncompressed\x18\x03 \x01(\x0b\x32\x1e.feedline.tf.CompressedElementH\x00\x12*\n\x05plain\x18\x05 \x01(\x0b\x32\x19.feedline.tf.PlainElementH\x00\x42\t\n\x07\x65lement\"7\n\x0cPlainElement\x12\'\n\ncomponents\x18\x01 \x03(\x0b\x32\x13.feedline.tf.Tensor\"\xc5\x01\n\x11\x43ompressedElement\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12<\n\ncomponents\x18\x02 \x03(\x0b\x32(.feedline.tf.CompressedElement.Component\x12\x0f\n\x07version\x18\x03 \x01(\x05\x1aS\n\tComponent\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.feedline.tf.Tensor.Shape\x12\r\n\x05sizes\x18\x04 \x03(\x04\x32\xd9\x04\n\x0e\x44\x61taDispatcher\x12\x38\n\nGetVersion\x12\x14.feedline.tf.Nothing\x1a\x14.feedline.tf.Version\x12\x42\n\x14GetDataServiceConfig\x12\x14.feedline.tf.Nothing\x1a\x14.feedline.tf.Nothing\x12U\n\x16GetDataServiceMetadata\x12\x1c.feedline.tf.MetadataRequest\x1a\x1d.feedline.tf.MetadataResponse\x12\x42\n\x14GetOrRegisterDataset\x12\x14.feedline.tf.Nothing\x1a\x14.feedline.tf.Nothing\x12\x43\n\x0eGetOrCreateJob\x12\x17.feedline.tf.JobRequest\x1a\x18.feedline.tf.JobResponse\x12S\n\x14GetOrCreateIteration\x12\x1d.feedline.tf.IterationRequest\x1a\x1c.feedline.tf.IterationClient\x12\x46\n\x0f\x43lientHeartbeat\x12\x1c.feedline.tf.IterationClient\x1a\x15.feedline.tf.TaskList\x12L\n\x16ReleaseIterationClient\x12\x1c.feedline.tf.IterationClient\x1a\x14.feedline.tf.Nothing2U\n\nDataWorker\x12G\n\nGetElement\x12\x1b.feedline.tf.ElementRequest\x1a\x1c.feedline.tf.ElementResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$feedline/tfdata/protos/service.proto\x12\x0b\x66\x65\x65\x64line.tf\x1a\x1a\x66\x65\x65\x64line/wire/tensor.proto\"\t\n\x07Nothing\"\x1a\n\x07Version\x12\x0f\n\x07version\x18\x01 \x01(\x03\"%\n\x0fMetadataRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\"\xae\x01\n\x10MetadataResponse\x12\x38\n\x08metadata\x18\x01 \x01(\x0b\x32&.feedline.tf.MetadataResponse.Metadata\x1a`\n\x08Metadata\x12\x19\n\x0c\x65lement_spec\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12\x13\n\x0b\x63ompression\x18\x02 \x01(\x05\x12\x13\n\x0b\x63\x61rdinality\x18\x03 \x01(\x03\x42\x0f\n\r_element_spec\"\xe5\x02\n\nJobRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12*\n\x04mode\x18\x02 \x01(\x0b\x32\x1c.feedline.tf.JobRequest.Mode\x12\x15\n\x08job_name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\rnum_consumers\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x1f\n\x17use_cross_trainer_cache\x18\x05 \x01(\x08\x12\x16\n\x0etarget_workers\x18\x06 \x01(\x05\x1a:\n\x04Mode\x12\x32\n\x08sharding\x18\x01 \x01(\x0e\x32 .feedline.tf.JobRequest.Sharding\"P\n\x08Sharding\x12\x07\n\x03OFF\x10\x00\x12\x0b\n\x07\x44YNAMIC\x10\x01\x12\x08\n\x04\x46ILE\x10\x02\x12\x08\n\x04\x44\x41TA\x10\x03\x12\x10\n\x0c\x46ILE_OR_DATA\x10\x04\x12\x08\n\x04HINT\x10\x05\x42\x0b\n\t_job_nameB\x10\n\x0e_num_consumers\"\x1d\n\x0bJobResponse\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\"6\n\x10IterationRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x12\n\nrepetition\x18\x02 \x01(\x03\"\x1d\n\x0fIterationClient\x12\n\n\x02id\x18\x01 \x01(\x03\"\xf5\x01\n\x08TaskList\x12)\n\x05tasks\x18\x01 \x03(\x0b\x32\x1a.feedline.tf.TaskList.Task\x12\x1a\n\x12iteration_finished\x18\x02 \x01(\x08\x1a-\n\x08Transfer\x12\x10\n\x08protocol\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x1as\n\x04Task\x12\x16\n\x0eworker_address\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\x03\x12\x14\n\x0citeration_id\x18\x03 \x01(\x03\x12\x31\n\ttransfers\x18\x08 \x03(\x0b\x32\x1e.feedline.tf.TaskList.Transfer\"5\n\x0e\x45lementRequest\x12\x0f\n\x07task_id\x18\x01 \x01(\x03\x12\x12\n\nallow_skip\x18\x05 \x01(\x08\"\xaa\x01\n\x0f\x45lementResponse\x12\x17\n\x0f\x65nd_of_sequence\x18\x02 \x01(\x08\x12\x11\n\tskip_task\x18\x04 \x01(\x08\x12\x34\n\ncompressed\x18\x03 \x01(\x0b\x32\x1e.feedline.tf.CompressedElementH\x00\x12*\n\x05plain\x18\x05 \x01(\x0b\x32\x19.feedline.tf.PlainElementH\x00\x42\t\n\x07\x65lement\"7\n\x0cPlainElement\x12\'\n\ncomponents\x18\x01 \x03(\x0b\x32\x13.feedline.tf.Tensor\"\xc5\x01\n\x11\x43ompressedElement\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12<\n\ncomponents\x18\x02 \x03(\x0b\x32(.feedline.tf.CompressedElement.Component\x12\x0f\n\x07version\x18\x03 \x01(\x05\x1aS\n\tComponent\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.feedline.tf.Tensor.Shape\x12\r\n\x05sizes\x18\x04 \x03(\x04\x32\xd9\x04\n\x0e\x44\x61taDispatcher\x12\x38\n\nGetVersion\x12\x14.feedline.tf.Nothing\x1a\x14.feedline.tf.Version\x12\x42\n\x14GetDataServiceConfig\x12\x14.feedline.tf.Nothing\x1a\x14.feedline.tf.Nothing\x12U\n\x16GetDataServiceMetadata\x12\x1c.feedline.tf.MetadataRequest\x1a\x1d.feedline.tf.MetadataResponse\x12\x42\n\x14GetOrRegisterDataset\x12\x14.feedline.tf.Nothing\x1a\x14.feedline.tf.Nothing\x12\x43\n\x0eGetOrCreateJob\x12\x17.feedline.tf.JobRequest\x1a\x18.feedline.tf.JobResponse\x12S\n\x14GetOrCreateIteration\x12\x1d.feedline.tf.IterationRequest\x1a\x1c.feedline.tf.IterationClient\x12\x46\n\x0f\x43lientHeartbeat\x12\x1c.feedline.tf.IterationClient\x1a\x15.feedline.tf.TaskList\x12L\n\x16ReleaseIterationClient\x12\x1c.feedline.tf.IterationClient\x1a\x14.feedline.tf.Nothing2U\n\nDataWorker\x12G\n\nGetElement\x12\x1b.feedline.tf.ElementRequest\x1a\x1c.feedline.tf.ElementResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,35 +33,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_METADATARESPONSE_METADATA']._serialized_start=238
   _globals['_METADATARESPONSE_METADATA']._serialized_end=334
   _globals['_JOBREQUEST']._serialized_start=337
-  _globals['_JOBREQUEST']._serialized_end=670
-  _globals['_JOBREQUEST_MODE']._serialized_start=499
-  _globals['_JOBREQUEST_MODE']._serialized_end=557
-  _globals['_JOBREQUEST_SHARDING']._serialized_start=559
-  _globals['_JOBREQUEST_SHARDING']._serialized_end=639
-  _globals['_JOBRESPONSE']._serialized_start=672
-  _globals['_JOBRESPONSE']._serialized_end=701
-  _globals['_ITERATIONREQUEST']._serialized_start=703
-  _globals['_ITERATIONREQUEST']._serialized_end=757
-  _globals['_ITERATIONCLIENT']._serialized_start=759
-  _globals['_ITERATIONCLIENT']._serialized_end=788
-  _globals['_TASKLIST']._serialized_start=791
-  _globals['_TASKLIST']._serialized_end=1036
-  _globals['_TASKLIST_TRANSFER']._serialized_start=874
-  _globals['_TASKLIST_TRANSFER']._serialized_end=919
-  _globals['_TASKLIST_TASK']._serialized_start=921
-  _globals['_TASKLIST_TASK']._serialized_end=1036
-  _globals['_ELEMENTREQUEST']._serialized_start=1038
-  _globals['_ELEMENTREQUEST']._serialized_end=1091
-  _globals['_ELEMENTRESPONSE']._serialized_start=1094
-  _globals['_ELEMENTRESPONSE']._serialized_end=1264
-  _globals['_PLAINELEMENT']._serialized_start=1266
-  _globals['_PLAINELEMENT']._serialized_end=1321
-  _globals['_COMPRESSEDELEMENT']._serialized_start=1324
-  _globals['_COMPRESSEDELEMENT']._serialized_end=1521
-  _globals['_COMPRESSEDELEMENT_COMPONENT']._serialized_start=1438
-  _globals['_COMPRESSEDELEMENT_COMPONENT']._serialized_end=1521
-  _globals['_DATADISPATCHER']._serialized_start=1524
-  _globals['_DATADISPATCHER']._serialized_end=2125
-  _globals['_DATAWORKER']._serialized_start=2127
-  _globals['_DATAWORKER']._serialized_end=2212
+  _globals['_JOBREQUEST']._serialized_end=694
+  _globals['_JOBREQUEST_MODE']._serialized_start=523
+  _globals['_JOBREQUEST_MODE']._serialized_end=581
+  _globals['_JOBREQUEST_SHARDING']._serialized_start=583
+  _globals['_JOBREQUEST_SHARDING']._serialized_end=663
+  _globals['_JOBRESPONSE']._serialized_start=696
+  _globals['_JOBRESPONSE']._serialized_end=725
+  _globals['_ITERATIONREQUEST']._serialized_start=727
+  _globals['_ITERATIONREQUEST']._serialized_end=781
+  _globals['_ITERATIONCLIENT']._serialized_start=783
+  _globals['_ITERATIONCLIENT']._serialized_end=812
+  _globals['_TASKLIST']._serialized_start=815
+  _globals['_TASKLIST']._serialized_end=1060
+  _globals['_TASKLIST_TRANSFER']._serialized_start=898
+  _globals['_TASKLIST_TRANSFER']._serialized_end=943
+  _globals['_TASKLIST_TASK']._serialized_start=945
+  _globals['_TASKLIST_TASK']._serialized_end=1060
+  _globals['_ELEMENTREQUEST']._serialized_start=1062
+  _globals['_ELEMENTREQUEST']._serialized_end=1115
+  _globals['_ELEMENTRESPONSE']._serialized_start=1118
+  _globals['_ELEMENTRESPONSE']._serialized_end=1288
+  _globals['_PLAINELEMENT']._serialized_start=1290
+  _globals['_PLAINELEMENT']._serialized_end=1345
+  _globals['_COMPRESSEDELEMENT']._serialized_start=1348
+  _globals['_COMPRESSEDELEMENT']._serialized_end=1545
+  _globals['_COMPRESSEDELEMENT_COMPONENT']._serialized_start=1462
+  _globals['_COMPRESSEDELEMENT_COMPONENT']._serialized_end=1545
+  _globals['_DATADISPATCHER']._serialized_start=1548
+  _globals['_DATADISPATCHER']._serialized_end=2149
+  _globals['_DATAWORKER']._serialized_start=2151
+  _globals['_DATAWORKER']._serialized_end=2236
 # @@protoc_insertion_point(module_scope)

@@ -40,7 +40,7 @@ class MetadataResponse(_message.Message):
     def __init__(self, metadata: _Optional[_Union[MetadataResponse.Metadata, _Mapping]] = ...) -> None: ...
 
 class JobRequest(_message.Message):
-    __slots__ = ("dataset_id", "mode", "job_name", "num_consumers", "use_cross_trainer_cache")
+    __slots__ = ("dataset_id", "mode", "job_name", "num_consumers", "use_cross_trainer_cache", "target_workers")
     class Sharding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OFF: _ClassVar[JobRequest.Sharding]
@@ -65,12 +65,14 @@ class JobRequest(_message.Message):
     JOB_NAME_FIELD_NUMBER: _ClassVar[int]
     NUM_CONSUMERS_FIELD_NUMBER: _ClassVar[int]
     USE_CROSS_TRAINER_CACHE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_WORKERS_FIELD_NUMBER: _ClassVar[int]
     dataset_id: str
     mode: JobRequest.Mode
     job_name: str
     num_consumers: int
     use_cross_trainer_cache: bool
-    def __init__(self, dataset_id: _Optional[str] = ..., mode: _Optional[_Union[JobRequest.Mode, _Mapping]] = ..., job_name: _Optional[str] = ..., num_consumers: _Optional[int] = ..., use_cross_trainer_cache: _Optional[bool] = ...) -> None: ...
+    target_workers: int
+    def __init__(self, dataset_id: _Optional[str] = ..., mode: _Optional[_Union[JobRequest.Mode, _Mapping]] = ..., job_name: _Optional[str] = ..., num_consumers: _Optional[int] = ..., use_cross_trainer_cache: _Optional[bool] = ..., target_workers: _Optional[int] = ...) -> None: ...
 
 class JobResponse(_message.Message):
     __slots__ = ("job_id",)
