@@ -1,6 +1,5 @@
 """Lays one pod template over another, much as `kubectl patch` would."""
 
-from copy import deepcopy
 from typing import Any
 
 from feedline_operator.api.kinds import Manifest
@@ -14,8 +13,8 @@ _PROBE_HANDLERS = {"exec", "grpc", "httpGet", "tcpSocket"}
 
 def merge(base: Manifest, overlay: Manifest) -> Manifest:
     """Maps merge, containers merge by name, tolerations add up, and other values are replaced."""
-    merged = deepcopy(base)
-    for field, value in deepcopy(overlay).items():
+    merged: Manifest = _copy(base)
+    for field, value in _copy(overlay).items():
         if value is None:
             merged.pop(field, None)
         else:
@@ -46,6 +45,13 @@ def _merge_containers(base: list[Manifest], overlay: list[Manifest]) -> list[Man
     for container in overlay:
         containers[container["name"]] = merge(containers.get(container["name"], {}), container)
     return list(containers.values())
+
+
+def _copy(value: Any) -> Any:
+    """Several times faster than `deepcopy`, which would be most of a pass."""
+    if isinstance(value, dict):
+        return {key: _copy(each) for key, each in value.items()}
+    return [_copy(each) for each in value] if isinstance(value, list) else value
 
 
 def _is_list_of_maps(value: object) -> bool:
