@@ -81,3 +81,30 @@ def test_a_pool_says_why_it_cannot_grow_and_holds_its_size_without_its_dispatche
 
     kube.patch(SERVICE, {"spec": {"dispatcher": {"template": None}}})
     kube.wait_for(SERVICE, "Ready", "Serving", saying="0 ready, 0 wanted")
+
+
+@pytest.mark.timeout(600)
+def test_a_pool_stops_growing_where_workers_would_not_help(kube):
+    kube.apply(code())
+    start_reader_pod(kube)
+    disk = {"host": kube.get("pod/reader")["status"]["podIP"]}
+    autoscaling = {"maxReplicas": 3, "scaleDownDelaySeconds": 0}
+    for name, entrypoint, args in (("lanes", "one_lane", None), ("disk", "from_one_disk", disk)):
+        pipelines = [{"name": "train", "entrypoint": f"pipelines:{entrypoint}", "args": args}]
+        kube.apply(data_service(name, autoscaling=autoscaling, template=SMALL_WORKER, pipelines=pipelines))
+
+    def trainer(name):
+        service = f"import os; os.environ['FEEDLINE_SERVICE'] = '{name}:5050'"
+        return running(kube, "reader", service + TRAINER, "0.05")
+
+    with running(kube, "reader", (PROGRAMS / "disk.py").read_text()) as storage:
+        storage.expect("listening")
+        with trainer("lanes"), trainer("disk"):
+            kube.wait_for("dataservice/lanes", "ScalingLimited", "TooFewLanes")
+            kube.wait_for("dataservice/disk", "ScalingLimited", "GrowthDidNotHelp")
+            eventually(lambda: len(scalings(kube)) >= 2, "the useless workers to be given back")
+
+    grew, shrank, *_ = scalings(kube)
+    assert grew.startswith("Workers: from 1 to 3")
+    assert shrank == "Workers: from 3 to 2, as the others were not needed"
+    assert kube.get("dataservice/lanes")["status"]["wantedWorkers"] == 1

@@ -1,5 +1,6 @@
 """The pipelines that the test workers serve."""
 
+import socket
 import time
 
 import numpy as np
@@ -35,3 +36,18 @@ def four_steps_a_second():
 
 def echo(text):
     return fl.source([text]).batch(1)
+
+
+def one_lane():
+    return fl.stream(["only"], lambda shard: range(2048)).map(dawdle).batch(1, lanes=1)
+
+
+def from_one_disk(*, host):
+    """Each record takes its turn at programs/disk.py, however many workers there are."""
+
+    def read(record):
+        with socket.create_connection((host, 7000)) as disk:
+            disk.recv(1)
+        return record
+
+    return fl.source(range(2048)).map(read).batch(1)
