@@ -57,6 +57,16 @@ def test_it_never_forgets_our_write_and_ends_as_the_api_server_does(history, dat
     assert versions(mirror) == {name: version for name, version in truth.items() if version}
 
 
+def test_a_late_answer_to_our_write_does_not_revive_a_deleted_child():
+    mirror = fill(Mirror(SERVICE, "owner"), 0)
+    mirror.follow(child("a", 1), deleted=False)
+    mirror.follow(child("a", 2), deleted=True)
+
+    mirror.record_write(child("a", 1))
+
+    assert versions(mirror) == {}
+
+
 def test_a_new_list_drops_what_vanished_and_keeps_what_we_wrote_after_it():
     mirror = fill(Mirror(SERVICE, "owner"), 90, child("vanished", 90))
     writes = child("deleted-again", 8), child("newer", 11), child("created", 12)
