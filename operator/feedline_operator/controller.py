@@ -85,7 +85,8 @@ class Controller(Generic[R]):
             interval = self._resync_seconds
             known = [key for key in self._census.resources() if scope in (None, key.namespace)]
             for key in listed + known:
-                self._queue.add(key, urgent=False)
+                # One that has had no pass may be new, and must not wait behind the others' churn.
+                self._queue.add(key, urgent=key not in self._census.resources())
 
     async def _work(self) -> None:
         slots = asyncio.Semaphore(_CONCURRENT_PASSES)
