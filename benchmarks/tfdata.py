@@ -4,7 +4,9 @@ import argparse
 import json
 import multiprocessing
 import os
+import signal
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -128,15 +130,47 @@ def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
             yield from measure(case, stock, native.address, seconds, rounds)
 
 
+def killed_worker(step_seconds: float, steps: int) -> list[str]:
+    """One of two workers is killed a third of the way through a DYNAMIC epoch on path 2."""
+    import tensorflow as tf
+
+    params = {"size": steps, "row_bytes": 1024, "rows_per_step": 1}
+    seen, times = [], []
+    with harness.local_service(workers=2) as native:
+        for batch in tf.data.experimental.service.from_dataset_id(
+            tf.data.experimental.service.ShardingPolicy.DYNAMIC,
+            f"grpc://{native.address}",
+            f"numbered?params={json.dumps(params)}",
+        ):
+            seen.append(int(batch["id"][0]))
+            times.append(time.perf_counter())
+            if len(seen) == steps // 3:
+                os.kill(native.worker_pids[0], signal.SIGKILL)
+            time.sleep(step_seconds)
+    return [
+        f"{1 / statistics.fmean(np.diff(times[: steps // 3])):,.0f}/s",
+        f"{steps - len(set(seen))} of {steps:,}",
+        str(len(seen) - len(set(seen))),
+        f"{max(np.diff(times)):.1f} s",
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=2.0, help="the length of one measurement")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    parser.add_argument("--only", default="", help="run the cases whose name holds this, or 'killed'")
     options = parser.parse_args()
     cases = [case for case in CASES if options.only in case.name]
     columns = ["Element", "Path", "Rate", "Ratio to path 1", "Target"]
-    harness.print_table("TensorFlow's data service", columns, rows(cases, options.seconds, options.rounds))
+    if cases:
+        harness.print_table(
+            "TensorFlow's data service", columns, rows(cases, options.seconds, options.rounds)
+        )
+    if options.only in "killed":
+        columns = ["Steps read", "Steps lost", "Steps repeated", "Longest wait"]
+        runs = (killed_worker(*run) for run in ((0.1, 120), (0.01, 900), (0.0, 9000)))
+        harness.print_table("A killed worker on path 2", columns, runs)
 
 
 if __name__ == "__main__":

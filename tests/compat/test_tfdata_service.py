@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import grpc
@@ -14,9 +15,13 @@ import trustme
 
 import feedline as fl
 from feedline import tfdata
+from feedline.client.relay import RelayLoader, RelaySource
 from feedline.tfdata import protocol
+from feedline.tfdata.epoch import Steps
 from feedline.tfdata.protos import service_pb2 as messages
+from feedline.tfdata.protos.relay_pb2 import TaskReading, TfDataset
 from feedline.tfdata.task import READY_ELEMENTS
+from feedline.wire.address import Address
 from tests.support import tf_pipelines
 from tests.support.certificates import issue, mount
 from tests.support.servers import Servers, status_of
@@ -102,6 +107,18 @@ def test_consumers_of_a_named_job_share_each_repeated_epoch_and_unnamed_jobs_dif
     assert second
     assert sorted(itertools.chain(*first, *second)) == sorted([*range(400)] * 2)
     assert next(unnamed) != next(unnamed)
+
+
+def test_a_task_may_begin_past_a_streams_end_as_after_a_kill_but_not_on_another_order(address):
+    dataset = TfDataset(pipeline="numbers", params='{"stream": true}')
+    with RelayLoader(Address.parse(address), dataset, 0, "test", "") as loader:
+        reading = TaskReading(dataset=dataset, description=loader.describe(), whole_pool=True)
+    with closing(RelaySource(Address.parse(address), "", reading)) as source:
+        assert [len(list(source.read(Steps(0, start, start + 4)))) for start in (50, 8, 0)] == [0, 2, 4]
+    reading.dataset.params = '{"stream": true, "size": 44}'
+    changed = RelaySource(Address.parse(address), "", reading)
+    with closing(changed), pytest.raises(fl.PipelineChangedError, match="44"):
+        next(changed.read(Steps(0, 0, 1)))
 
 
 def test_an_element_of_200_mb(address):

@@ -1,5 +1,6 @@
 """One epoch of a job on TensorFlow's servers: the heartbeats that list its tasks, and the reading of each."""
 
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -95,14 +96,15 @@ class Iteration(threading.Thread):
         self._client, self._decode = client, decode
         self._tasks: dict[int, _Task] = {}
         self._trouble = ""
-        self._wake = threading.Event()
+        # Not an Event, whose lock this thread may hold when the garbage collector has it call `stop`.
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped = False
         self.start()
 
     def stop(self, reason: str) -> None:
         self._stopped = True
         self.inbox.discard(FeedlineError(reason))
-        self._wake.set()
+        self._wake()
 
     def awaited(self) -> str:
         tasks = [task for task in list(self._tasks.values()) if not task.ended]
@@ -122,8 +124,7 @@ class Iteration(threading.Thread):
         except FeedlineError as error:
             self.inbox.end(error)
         while not self._stopped:  # answers may still be on their way
-            self._wake.wait()
-            self._wake.clear()
+            self._pause(None)
         for task in self._tasks.values():
             task.close()
         with suppress(FeedlineError):
@@ -133,7 +134,6 @@ class Iteration(threading.Thread):
     def _follow(self) -> None:
         eager = Backoff(first=0.01, cap=_HEARTBEAT_SECONDS)
         while not self._stopped:
-            self._wake.clear()
             try:
                 listing = self._dispatcher.call("ClientHeartbeat", self._client, TaskList)
             except UnavailableError as error:
@@ -149,7 +149,16 @@ class Iteration(threading.Thread):
             if reading:
                 eager.reset()
             if not self._stopped:
-                self._wake.wait(_HEARTBEAT_SECONDS if reading else eager.next_delay())
+                self._pause(_HEARTBEAT_SECONDS if reading else eager.next_delay())
+
+    def _wake(self) -> None:
+        self._wakes.put(None)
+
+    def _pause(self, seconds: float | None) -> None:
+        with suppress(queue.Empty):
+            self._wakes.get(timeout=seconds)
+            while True:
+                self._wakes.get_nowait()
 
     def _update(self, listing: TaskList) -> None:
         listed = {task.id: task for task in listing.tasks}
@@ -160,7 +169,7 @@ class Iteration(threading.Thread):
         self.inbox.tasks = max(1, len(listed))
         for task_id in sorted(listed.keys() - self._tasks.keys()):
             self._tasks[task_id] = _Task(
-                task_id, _address_of(listed[task_id]), self.inbox, self._decode, self._wake.set
+                task_id, _address_of(listed[task_id]), self.inbox, self._decode, self._wake
             )
 
 

@@ -1,5 +1,6 @@
 """Calls to TensorFlow's own dispatcher and workers."""
 
+import functools
 import math
 import time
 from typing import Any, TypeVar
@@ -43,6 +44,7 @@ class _Connection:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._channel = grpc.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS)
+        self._method = functools.cache(self._channel.unary_unary)
 
     def close(self) -> None:
         self._channel.close()
@@ -50,7 +52,7 @@ class _Connection:
     def _exchange(self, path: str, request: Message, timeout: float | None) -> bytes:
         """Raises `UnavailableError` for what may pass, and gRPC's own error for the rest."""
         try:
-            method: Any = self._channel.unary_unary(path)
+            method: Any = self._method(path)
             answer: bytes = method(request.SerializeToString(), timeout=timeout)
         except ValueError:
             raise UnavailableError(f"the connection to {self.address} is closed") from None

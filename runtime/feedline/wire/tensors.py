@@ -1,5 +1,6 @@
 """Tensors as messages: for our frames, and in TensorFlow's form."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -56,11 +57,12 @@ def device_tensor_to_message(handle: TensorHandle, is_dead: bool = False) -> Ten
 
 def widened(array: Array) -> Array:
     """Numbers of a dtype that TensorFlow lacks, in one that it has. Anything else is left as it is."""
-    if array.dtype.name not in _DTYPES and array.dtype.name.startswith(("float", "int", "uint")):
+    if dtype_code(array.dtype) == STRING and array.dtype.name.startswith(("float", "int", "uint")):
         return array.astype("float32" if array.dtype.itemsize < 4 else "float64")
     return array
 
 
+@functools.lru_cache(maxsize=256)  # a dtype's name is slow to make
 def dtype_code(dtype: np.dtype[Any]) -> int:
     """TensorFlow's number for it. What is not numbers counts as strings."""
     return _DTYPES.get(dtype.name, STRING)
