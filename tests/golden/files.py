@@ -55,6 +55,10 @@ def observed(folder):
             pipeline = read(kind, name, data)
             found[name] = {**pieces(pipeline), "fingerprint": dict(shards_of(pipeline).fingerprint())}
 
+    # Records that vary this much are counted, although the file is large.
+    uneven = [(number, "x" * (number % 2 * 2 * _TEXT_BYTES)) for number in range(_RECORDS)]
+    found["uneven.jsonl"] = pieces(read("jsonl", "uneven.jsonl", WRITERS["jsonl"](uneven)))
+
     # The bytes of a Parquet file depend on the writer's version.
     parquet = read("parquet", "a.parquet", WRITERS["parquet"](many[:1200]))
     parts = dict(shards_of(parquet).fingerprint())

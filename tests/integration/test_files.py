@@ -43,6 +43,23 @@ def test_padding_stays_under_3_percent(tmp_path, monkeypatch, layout, kind, suff
     assert padding(reader(kind)(tmp_path), sum(LAYOUTS[layout])) < 0.03
 
 
+@pytest.mark.parametrize(("layout", "suffix"), [("one file", ""), ("100 equal", ".gz"), ("1024 uneven", "")])
+def test_records_of_uneven_sizes_are_counted_in_larger_datasets(tmp_path, monkeypatch, layout, suffix):
+    def text(number):
+        rng = random.Random(number)
+        return rng.randbytes(int(40 * rng.lognormvariate(0, 1))).hex()
+
+    def padded(**options):
+        return padding(fl.read_jsonl(tmp_path, **options), sum(LAYOUTS[layout]))
+
+    write_shards(tmp_path, "jsonl", LAYOUTS[layout], suffix, text)
+    monkeypatch.setattr(splitting, "COUNTED_BYTES", 1 << 20)
+    assert padded() < 0.03
+    if suffix:
+        monkeypatch.setattr(splitting, "COUNTED_BYTES", -1)
+        assert padded(count_records=True) < 0.03 < padded()
+
+
 def test_stripes_even_out_lines_that_grow(tmp_path, monkeypatch):
     monkeypatch.setattr(splitting, "COUNTED_BYTES", -1)
     (tmp_path / "a.jsonl").write_text("".join(f'{{"id": {number}}}\n' for number in range(100_000)))

@@ -1,6 +1,7 @@
 """Checks of the names of a table's columns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from feedline.errors import ConfigError, FeedlineError
 from feedline.formats.files import File
@@ -13,6 +14,12 @@ def checked_names(argument: str, names: Sequence[str] | None) -> list[str] | Non
     if not listed or not all(isinstance(name, str) for name in listed) or len(set(listed)) < len(listed):
         raise ConfigError(f"{argument} must be a list of different names, not {names!r}")
     return listed
+
+
+def checked_fill(fill: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(fill, Mapping | None):
+        raise ConfigError(f"fill must map columns to values, not be {fill!r}")
+    return dict(fill or {})
 
 
 def require_columns(

@@ -3,21 +3,23 @@
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from feedline.errors import BadRecordError, ConfigError, DataError
-from feedline.formats.columns import checked_names, require_columns
+from feedline.formats.columns import checked_fill, checked_names, require_columns
 from feedline.formats.compression import SUFFIX
 from feedline.formats.csv_dialect import OpenQuoteError
 from feedline.formats.csv_header import Layout, find_layout
-from feedline.formats.csv_types import TYPES, converter, infer_type
+from feedline.formats.csv_types import TYPES, Sight, classify, converter, infer_type
 from feedline.formats.files import File
 from feedline.formats.framing import Raw
 from feedline.formats.limits import MAX_RECORD_BYTES
 from feedline.formats.listing import Paths, StorageOptions, list_files
 from feedline.formats.splitting import split
+from feedline.formats.survey import survey
 from feedline.formats.text import TextFormat, checked_types, decode, is_ended
 from feedline.pipeline.arguments import require_choice, whole_number
 from feedline.pipeline.builder import Pipeline, from_shards
@@ -35,12 +37,14 @@ def read_csv(
     *,
     columns: Sequence[str] | None = None,
     types: Mapping[str, type] | None = None,
+    fill: Mapping[str, Any] | None = None,
     delimiter: str | None = None,
     quote: str | None = '"',
     decimal: str = ".",
     names: Sequence[str] | None = None,
     skip_rows: int = 0,
     encoding: str = "utf-8",
+    count_records: bool = False,
     on_error: OnError = "raise",
     max_errors: int = MAX_ERRORS,
     max_record_bytes: int = MAX_RECORD_BYTES,
@@ -48,15 +52,15 @@ def read_csv(
 ) -> Pipeline:
     """A stream with a dict for each row.
 
-    Each column has one type, which `types` gives or the first rows show. `names` is for files with no
-    header, and `skip_rows` for lines above it.
+    Each column has one type, which `types` gives or the rows show. A missing value is `None`, unless `fill`
+    has a value for its column. `names` is for files with no header, and `skip_rows` for lines above it.
     """
     limit, types = skip_limit(on_error, max_errors), checked_types(types, TYPES)
     require_choice("decimal", decimal, (".", ","))
     format = Csv(delimiter, quote, checked_names("names", names), skip_rows, encoding, max_record_bytes)
     files = list_files(paths, _NAMES, storage_options)
-    format.learn_columns(files, checked_names("columns", columns), types, decimal)
-    return from_shards(split(format, files), limit)
+    format.learn_columns(files, checked_names("columns", columns), types, checked_fill(fill), decimal)
+    return from_shards(split(format, files, count_records), limit)
 
 
 class Csv(TextFormat):
@@ -110,22 +114,31 @@ class Csv(TextFormat):
         return {name: convert(cells[name]) for name, convert in self._converters.items()}
 
     def learn_columns(
-        self, files: list[File], columns: list[str] | None, types: dict[str, type], decimal: str
+        self,
+        files: list[File],
+        columns: list[str] | None,
+        types: dict[str, type],
+        fill: dict[str, Any],
+        decimal: str,
     ) -> None:
         layouts = ((file, self._layout(file)) for file in files if file.size)
         file, layout = next(((file, layout) for file, layout in layouts if layout), (None, None))
         if not (file and layout):
             return
-        require_columns(file, [*(columns or ()), *types], layout.names, ConfigError)
+        require_columns(file, [*(columns or ()), *types, *fill], layout.names, ConfigError)
         self._takes_all = columns is None
         self._converters = dict.fromkeys(columns or layout.names, str)
-        rows = []
-        for file, raw in self.sample(files):
-            with suppress(BadRecordError, DataError):
-                rows.append(self._cells(file, raw))
+        seen = {name: Counter[Sight]() for name in self._converters if name not in types}
+
+        def observe(file: File, raw: Raw) -> list[tuple[str, Sight]]:
+            cells = self._cells(file, raw)
+            return [(name, classify(cells[name], decimal)) for name in seen]
+
+        for (name, sight), count in survey(self, files, observe).items() if seen else ():
+            seen[name][sight] = count
         for name in self._converters:
-            kind = types.get(name) or infer_type(name, [row[name] for row in rows], decimal)
-            self._converters[name] = converter(name, kind, decimal)
+            kind = types.get(name) or infer_type(name, seen[name], decimal, fill.get(name))
+            self._converters[name] = converter(name, kind, decimal, fill.get(name), is_learnt=name in seen)
 
     def _find_layout(self, file: File) -> Layout | None:
         lines: list[Raw] = []

@@ -1,5 +1,6 @@
 """Finds a CSV file's delimiter and header. Where there is doubt, it names the argument that settles it."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from feedline.formats.text import decode
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(rb'"?sep=([ -~\t])"?[\r\n]+')
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+_NUMBER = re.compile(r"[-+]?(\d{0,40}[.,])?\d{1,40}([eE][-+]?\d+)?")
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 class Layout(NamedTuple):
@@ -99,28 +101,60 @@ def _choose(file: str, readings: list[_Reading]) -> _Reading:
 def _names(file: str, reading: _Reading) -> list[str]:
     (_, line, data), cells = reading.rows[0]
     width = reading.usual_width
-    if len(cells) != width or _is_title(cells):
-        tables = (raw[1] for raw, cells in reading.rows if len(cells) == width and not _is_title(cells))
+    if len(cells) != width or _is_title(cells) or _is_above_header(reading):
+        below = reading.rows[1:]
+        tables = (raw[1] for raw, cells in below if len(cells) == width and not _is_title(cells))
         start = next(tables, line + 1)
         raise DataError(
             f"{file}, line {line} does not name the {width} columns that {reading.dialect.delimiter!r} makes "
             f"of the rows. If it is a title and line {start} is the header, pass skip_rows={start - 1}. "
-            "Otherwise mend the header, or pass the right delimiter"
+            f"Otherwise pass the right delimiter, or names=[...] with skip_rows={line}"
         )
     try:
         cells = [cell.strip() for cell in reading.dialect.cells(decode(data))]
     except BadRecordError as error:
         raise DataError(f"{file}, line {line}: {error}") from None
-    if all(map(_NUMBER.fullmatch, cells)):
+    if _is_like_the_rows(cells, [row for _, row in reading.rows[1:] if len(row) == width]):
         raise DataError(
-            f"{file}, line {line} has only numbers, so it may be no header. Pass names=[...], "
-            f"with skip_rows={line} if it is one"
+            f"{file}, line {line} has numbers where the rows do, so it may be no header. Pass "
+            f"names=[...], with skip_rows={line} if it is one"
         )
     names = [cell or f"column_{index}" for index, cell in enumerate(cells)]
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise DataError(f"{file} has {count} columns named {name!r}. Pass names=[...] and skip_rows={line}")
     return names
+
+
+def _is_like_the_rows(first: list[str], rows: list[list[str]]) -> bool:
+    if all(map(_is_number, first)):
+        return True
+    heads = [head for head, *cells in zip(first, *rows, strict=True) if _are_numbers(cells)]
+    if not heads or not all(map(_is_number, heads)):
+        return False
+    # Columns may be named by their places, or by years.
+    steps = [int(b) - int(a) if (a + b).isdecimal() else 0 for a, b in itertools.pairwise(heads)]
+    return not (steps and min(steps) > 0 and (max(steps) == 1 or all(map(_YEAR.fullmatch, heads))))
+
+
+def _is_above_header(reading: _Reading) -> bool:
+    """Like `Exported,2024-01-31,,`: it leaves out names, and the next row has words above numbers."""
+    rows = [[cell.strip() for cell in cells] for _, cells in reading.rows if len(cells) == reading.width]
+    if len(rows) < 3:
+        return False
+    columns = list(zip(*rows, strict=True))
+    return any(second and not first for first, second, *_ in columns[1:]) and any(
+        second and not _is_number(second) and _are_numbers(rest) for _, second, *rest in columns
+    )
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    values = [cell for cell in cells if cell.strip()]
+    return bool(values) and all(map(_is_number, values))
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))
 
 
 def _is_title(cells: list[str]) -> bool:

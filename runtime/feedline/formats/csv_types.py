@@ -2,12 +2,17 @@
 
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from feedline.errors import BadRecordError, ConfigError
+from feedline.formats.survey import wrong_guess
 
 TYPES = (int, float, bool, str)
+
+Sight = tuple[Literal["missing", "code", "int", "float", "bool", "local number", "word"], str]
+"""What a cell looks like, and the cell itself if a message may need it."""
 
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"})
 _MAX_STRAY_SHARE = 1 / 4
@@ -21,39 +26,65 @@ _LOCAL_NUMBER = re.compile(
 )
 
 
-def infer_type(name: str, cells: list[str], decimal: str) -> type:
-    values = [value for cell in cells if (value := cell.strip()) not in _MISSING]
-    if not values or any(_is_code(value) for value in values):
+def classify(cell: str, decimal: str) -> Sight:
+    value = cell.strip()
+    if value in _MISSING:
+        return "missing", ""
+    if _INTEGER.fullmatch(value):
+        return "code" if _is_code(value) else "int", ""
+    if _FLOAT.fullmatch(_with_point(value, decimal)):
+        return "float", ""
+    if value.lower() in _BOOLEANS:
+        return "bool", ""
+    return ("local number", value) if _LOCAL_NUMBER.fullmatch(value) else ("word", "")
+
+
+def infer_type(name: str, seen: Counter[Sight], decimal: str, fill: object) -> type:
+    counts: Counter[str] = Counter()
+    for (look, _), count in seen.items():
+        counts[look] += count
+    values = counts.total() - counts["missing"]
+    if not values:
+        return type(fill) if type(fill) in TYPES else str
+    if counts["code"]:
         return str
-    if all(value.lower() in _BOOLEANS for value in values):
-        return bool
-    others = [value for value in values if not _FLOAT.fullmatch(_with_point(value, decimal))]
-    if others and all(map(_LOCAL_NUMBER.fullmatch, others)):
+    if counts["local number"] and not (counts["word"] or counts["bool"]):
+        example = next(value for _, value in seen if value)
         raise ConfigError(
-            f"column {name!r} holds {others[0]!r}, which is no plain number with decimal={decimal!r}. Pass "
+            f"column {name!r} holds {example!r}, which is no plain number with decimal={decimal!r}. Pass "
             f"the other decimal mark, or types={{{name!r}: str}} to take thousands separators apart yourself"
         )
     # A stray word among numbers is a bad record, and no reason to turn them all into text.
-    if len(others) > _MAX_STRAY_SHARE * len(values):
-        return str
-    return int if sum(map(bool, map(_INTEGER.fullmatch, values))) + len(others) == len(values) else float
+    enough = (1 - _MAX_STRAY_SHARE) * values
+    if counts["int"] + counts["float"] >= enough:
+        return float if counts["float"] or type(fill) is float else int
+    return bool if counts["bool"] >= enough else str
 
 
-def converter(name: str, kind: type, decimal: str) -> Callable[[str], Any]:
+def converter(name: str, kind: type, decimal: str, fill: Any, is_learnt: bool) -> Callable[[str], Any]:
+    if fill is not None:
+        if type(fill) is not kind and (type(fill), kind) != (int, float):
+            raise ConfigError(f"fill has {fill!r} for column {name!r}, whose type is {kind.__name__}")
+        fill = kind(fill)
     if kind is str:
-        return str
+        return str if fill is None else lambda cell: cell or fill
 
     def convert(cell: str) -> Any:
         value = cell.strip()
         if value in _MISSING:
-            return None
-        if kind is int and _INTEGER.fullmatch(value) and _fits_int64(value):
+            return fill
+        if kind is bool:
+            if value.lower() in _BOOLEANS:
+                return _BOOLEANS[value.lower()]
+        elif is_learnt and _is_code(value):
+            raise wrong_guess(f"column {name!r} holds {reprlib.repr(cell)}", name, kind.__name__, "str")
+        elif kind is int and _INTEGER.fullmatch(value) and _fits_int64(value):
             return int(value)
-        if kind is bool and value.lower() in _BOOLEANS:
-            return _BOOLEANS[value.lower()]
         is_float = _FLOAT.fullmatch(value := _with_point(value, decimal))
-        if kind is float and is_float:
+        if is_float and kind is float:
             return float(value)
+        if is_float and kind is int and is_learnt:
+            raise wrong_guess(f"column {name!r} holds {reprlib.repr(cell)}", name, "int", "float")
         raise BadRecordError(
             f"column {name!r} holds {reprlib.repr(cell)}, but its type is {kind.__name__}. "
             f"To allow that, pass types={{{name!r}: {'float' if is_float else 'str'}}}"

@@ -53,9 +53,9 @@ class File(ABC):
 
     def _require_unchanged(self, size: int, version: object) -> None:
         if size != self.size:
-            raise self._changed(f"it had {self.size} bytes and now has {size}")
+            raise self._changed(f"it had {self.size} bytes and now has {size}") from None
         if version != self.version and None not in (version, self.version):
-            raise self._changed("it was written again")
+            raise self._changed("it was written again") from None
 
     def _changed(self, how: str) -> DataError:
         return DataError(f"{self.name} has changed since the pipeline was built: {how}")
@@ -141,7 +141,7 @@ class RemoteFile(File):
         self._filesystem.invalidate_cache(self._path)
         info = remote_info(self._filesystem, self._path)
         if info is None:
-            raise self._changed("it is gone")
+            raise self._changed("it is gone") from None
         self._require_unchanged(info["size"], _version(info))
         self._checked = time.monotonic()
 

@@ -1,6 +1,7 @@
 """What formats have in common whose records follow one another: JSON Lines, CSV, tar and TFRecord."""
 
 import io
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,10 +18,11 @@ Raw = tuple[int, int, Any]
 """A record that is not parsed: its offset in the file's content, its line (0 if not known), and its data,
 whose `len` is its size in bytes."""
 
+SAMPLED_FILES = 8
+
 _BUFFER_BYTES = 64 << 10
 _RUN_BYTES = 128 << 10
 _RUN_RECORDS = 2048
-_SAMPLED_FILES = 8
 _SAMPLED_RECORDS = 1000
 _SAMPLED_BYTES = 1 << 20
 
@@ -77,21 +79,37 @@ class Format(ABC):
             return io.BufferedReader(stream, _BUFFER_BYTES)
         return io.BufferedReader(_Chunks(self.chunks(file), offset), _BUFFER_BYTES)
 
+    def fit(self, files: Sequence[File], most_bytes: int) -> bool:
+        """Whether the files' content is no more than that. It reads no further than it must."""
+        if sum(file.size for file in files) > most_bytes:
+            return False
+        lock, total = threading.Lock(), 0
+
+        def measure(file: File) -> None:
+            nonlocal total
+            for size in [file.size] if self.is_plain(file) else map(len, self.chunks(file)):
+                with lock:
+                    total += size
+                if total > most_bytes:
+                    return
+
+        map_files(measure, files)
+        return total <= most_bytes
+
     def sample(self, files: Sequence[File]) -> list[tuple[File, Raw]]:
-        """The first records of a few files, from which every worker learns the same types."""
+        """The first records of a few files. How lanes share files depends on it, so it is frozen."""
+        chosen = spread([file for file in files if file.size], SAMPLED_FILES)
+        found = map_files(lambda file: [(file, raw) for raw in self.stretch(file, 0)], chosen)
+        return [pair for pairs in found for pair in pairs]
 
-        def first_records(file: File) -> list[tuple[File, Raw]]:
-            found = []
-            # The lane that comes to the damage reports it.
-            with suppress(DataError):
-                for raw in self.records(file):
-                    found.append((file, raw))
-                    if len(found) == _SAMPLED_RECORDS or raw[0] > _SAMPLED_BYTES:
-                        break
-            return found
-
-        chosen = spread([file for file in files if file.size], _SAMPLED_FILES)
-        return [pair for found in map_files(first_records, chosen) for pair in found]
+    def stretch(self, file: File, offset: int) -> Iterator[Raw]:
+        """A few records, from `offset` on. It ends at damage, which the lane that comes to it reports."""
+        with suppress(DataError):
+            records = self.records(file, self.first_at(file, offset), 0) if offset else self.records(file)
+            for count, raw in enumerate(records, 1):
+                yield raw
+                if count == _SAMPLED_RECORDS or raw[0] - offset > _SAMPLED_BYTES:
+                    return
 
 
 def in_runs(records: Iterable[Raw]) -> Iterator[list[Raw]]:

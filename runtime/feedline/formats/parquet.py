@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from feedline.errors import ConfigError
-from feedline.formats.columns import checked_names
+from feedline.formats.columns import checked_fill, checked_names
 from feedline.formats.extras import require_extra
 from feedline.formats.limits import MAX_RECORD_BYTES
 from feedline.formats.listing import Paths, StorageOptions, list_files
@@ -34,8 +33,7 @@ def read_parquet(
     from feedline.formats.row_groups import ParquetShards
 
     limit, columns = skip_limit(on_error, max_errors), checked_names("columns", columns)
-    if not isinstance(fill, Mapping | None):
-        raise ConfigError(f"fill must map columns to values, not be {fill!r}")
+    fill = checked_fill(fill)
     max_record_bytes = whole_number("max_record_bytes", max_record_bytes, 1)
     files = list_files(paths, _NAMES, storage_options)
-    return from_shards(ParquetShards(files, columns, fill or {}, max_record_bytes), limit)
+    return from_shards(ParquetShards(files, columns, fill, max_record_bytes), limit)

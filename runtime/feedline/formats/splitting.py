@@ -1,6 +1,7 @@
 """How lanes share files whose records follow one another. These rules are frozen, for saved states.
 
-- A small dataset is counted. Sizes are in records, and a piece is a range of them.
+- A small dataset is counted, and so is a middling one whose records are too uneven to share by bytes.
+  Sizes are then in records, and a piece is a range of them.
 - Otherwise sizes are in bytes. Where reading can begin anywhere, a record belongs to the piece that holds
   its first byte.
 - Where it cannot, the records are dealt to the pieces in proportion, so that each has some from the start.
@@ -9,7 +10,6 @@
 import functools
 import itertools
 import re
-import threading
 from bisect import bisect_right
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
@@ -28,6 +28,12 @@ from feedline.pipeline.shards import Mark, Piece, Shards, Slab
 COUNTED_BYTES = 32 << 20
 """A dataset with at most this much content is counted."""
 
+# How many times as much is counted, where sharing by bytes would cost more than about 1.5% of padding.
+_COUNTED_IF_UNEVEN = 16
+# The longest of 64 lanes is 2.4 standard deviations above their mean: 64 * (2.4 / 0.015) ** 2.
+_RECORDS_PER_VARIANCE = 1_638_400
+_USUAL_COMPRESSION = 4
+_MANY_FILES = 16
 _MAX_STRIPES = 16
 # Each stripe of each of 64 lanes gains or loses a record at its ends, which must stay small beside it.
 _RECORDS_PER_STRIPE = 64 * 128
@@ -58,27 +64,36 @@ class _Census(NamedTuple):
     landmarks: list[Place]
 
 
-def split(format: Format, files: list[File]) -> Shards:
+def split(format: Format, files: list[File], count_records: bool) -> Shards:
     for file in files:
         if not file.size and re.search(f"{SUFFIX}$", file.name, re.IGNORECASE):
             raise DataError(f"{file.name} is truncated: it has no bytes, which no compressor writes")
-    censuses = _count(format, files)
+    if count_records:
+        censuses = _count(format, files, None)
+    else:
+        times = _COUNTED_IF_UNEVEN if _is_uneven(format, files) else 1
+        censuses = _count(format, files, times * COUNTED_BYTES)
     return _Measured(format, files) if censuses is None else _Counted(format, files, censuses)
 
 
-def _count(format: Format, files: list[File]) -> list[_Census] | None:
-    """None if the content is too much, or is damaged. The lane that comes to the damage reports it."""
-    if sum(file.size for file in files) > COUNTED_BYTES:
-        return None
-    lock, total = threading.Lock(), 0
+def _is_uneven(format: Format, files: list[File]) -> bool:
+    """Whether the sizes of records vary too much to even out within a lane, and counting is affordable."""
+    stored, most = sum(file.size for file in files), COUNTED_BYTES * _COUNTED_IF_UNEVEN
+    sample = format.sample(files) if stored <= most else []
+    is_plain = all(format.is_plain(file) for file in {file for file, _ in sample})
+    content = stored if is_plain else stored * _USUAL_COMPRESSION
+    # The records of a few large files that cannot be entered are dealt, which is even enough.
+    is_dealt = not (is_plain and format.finds_records) and max(f.size for f in files) * _MANY_FILES > stored
+    sizes = [len(data) for _, (_, _, data) in sample]
+    if is_dealt or not sizes or content > most:
+        return False
+    # In whole numbers, so that every machine agrees: records < relative variance * _RECORDS_PER_VARIANCE.
+    variance = len(sizes) * sum(size * size for size in sizes) - sum(sizes) ** 2
+    return content * len(sizes) * sum(sizes) < variance * _RECORDS_PER_VARIANCE
 
-    def measure(file: File) -> None:
-        nonlocal total
-        for size in [file.size] if format.is_plain(file) else map(len, format.chunks(file)):
-            with lock:
-                total += size
-            if total > COUNTED_BYTES:
-                return
+
+def _count(format: Format, files: list[File], most_bytes: int | None) -> list[_Census] | None:
+    """None if the content is too much, or is damaged. The lane that comes to the damage reports it."""
 
     def census(file: File) -> _Census:
         landmarks, count = [], 0
@@ -88,8 +103,7 @@ def _count(format: Format, files: list[File]) -> list[_Census] | None:
         return _Census(count, landmarks)
 
     try:
-        map_files(measure, files)
-        return map_files(census, files) if total <= COUNTED_BYTES else None
+        return map_files(census, files) if most_bytes is None or format.fit(files, most_bytes) else None
     except DataError:
         return None
 

@@ -3,6 +3,7 @@
 import codecs
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import Any, get_args
 
 from feedline.errors import BadRecordError, ConfigError, DataError
 from feedline.formats.files import BLOCK_BYTES, File, LocalFile
@@ -106,8 +107,13 @@ def is_ended(line: bytes) -> bool:
     return line.endswith((b"\n", b"\r"))
 
 
-def checked_types(types: Mapping[str, type] | None, allowed: tuple[type, ...]) -> dict[str, type]:
+def spell(kind: Any) -> str:
+    """A type as a user would write it."""
+    return str(kind if get_args(kind) else kind.__name__)
+
+
+def checked_types(types: Mapping[str, Any] | None, allowed: tuple[Any, ...]) -> dict[str, Any]:
     if types is not None and not (isinstance(types, Mapping) and all(t in allowed for t in types.values())):
-        names = ", ".join(each.__name__ for each in allowed)
+        names = ", ".join(map(spell, allowed))
         raise ConfigError(f"types must map each name to one of {names}, not be {types!r}")
     return dict(types or {})

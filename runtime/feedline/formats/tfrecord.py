@@ -38,6 +38,7 @@ def read_tfrecord(
     parse: bool = True,
     shapes: Shapes | None = None,
     nested: bool = False,
+    count_records: bool = False,
     on_error: OnError = "raise",
     max_errors: int = MAX_ERRORS,
     max_record_bytes: int = MAX_RECORD_BYTES,
@@ -53,7 +54,7 @@ def read_tfrecord(
     files = list_files(paths, _NAMES, storage_options)
     if parse:
         format.learn_kinds(files)
-    return from_shards(split(format, files), limit)
+    return from_shards(split(format, files, count_records), limit)
 
 
 class TfRecord(ChainedFormat):

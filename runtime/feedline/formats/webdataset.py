@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from feedline.errors import BadRecordError, ConfigError
+from feedline.errors import BadRecordError, ConfigError, DataError
 from feedline.formats import npy, tar
 from feedline.formats.chained import ChainedFormat
 from feedline.formats.compression import SUFFIX
@@ -32,6 +32,7 @@ def read_webdataset(
     *,
     decode: bool = False,
     nested: bool = False,
+    count_records: bool = False,
     on_error: OnError = "raise",
     max_errors: int = MAX_ERRORS,
     max_record_bytes: int = MAX_RECORD_BYTES,
@@ -46,7 +47,10 @@ def read_webdataset(
     limit = skip_limit(on_error, max_errors)
     decoders = _decoders(whole_number("max_pixels", max_pixels, 1)) if decode else {}
     format = WebDataset(decoders, max_record_bytes, nested)
-    return from_shards(split(format, list_files(paths, _NAMES, storage_options)), limit)
+    files = list_files(paths, _NAMES, storage_options)
+    if empty := next((file for file in files if not file.size), None):
+        raise DataError(f"{empty.name} is truncated: it has no bytes, and even an empty tar archive has some")
+    return from_shards(split(format, files, count_records), limit)
 
 
 class _Sample:

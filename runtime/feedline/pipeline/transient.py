@@ -19,6 +19,8 @@ _ERRNOS = frozenset(
     {
         *(errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ESTALE, errno.ENOTCONN),
         *(errno.ENETDOWN, errno.ENETRESET, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+        # The process or the machine has run out of something, for now.
+        *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL),
     }
 )
 _RESOLVER_BUSY = -3  # EAI_AGAIN
@@ -44,6 +46,17 @@ _jitter = random.Random()
 
 
 def is_transient(error: BaseException) -> bool:
+    """Also true of an error that was raised while handling a transient one, unless `from None`."""
+    return any(map(_is_transient_itself, itertools.islice(_contexts(error), _MAX_CAUSES)))
+
+
+def _contexts(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = None if error.__suppress_context__ else error.__context__
+
+
+def _is_transient_itself(error: BaseException) -> bool:
     """Libraries wrap each other's errors, so the causes count too. A server's answer counts most."""
     chain = list(itertools.islice(_causes(error), _MAX_CAUSES))
     for each in chain:

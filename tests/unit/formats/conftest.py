@@ -1,11 +1,12 @@
 import pytest
 
-from feedline.formats import splitting
+from feedline.formats import splitting, survey
 
 
 @pytest.fixture
 def large(monkeypatch):
-    """Small files are split by the rules for large ones."""
+    """Small files are split and surveyed by the rules for large ones."""
+    monkeypatch.setattr(survey, "WHOLE_BYTES", -1)
     monkeypatch.setattr(splitting, "COUNTED_BYTES", -1)
 
 

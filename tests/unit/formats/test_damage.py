@@ -35,9 +35,14 @@ def test_a_truncated_file_is_no_short_file_and_no_bad_record(write, either_size,
 @pytest.mark.parametrize("kind", WRITERS)
 def test_empty_shards_are_fine(tmp_path, either_size, kind):
     write_shards(tmp_path, kind, [0, 3, 0, 2])
-    if kind != "parquet":
+    if kind not in ("parquet", "tar"):
         (tmp_path / f"0.{kind}").touch()
     assert list(map(id_of, read_all(reader(kind)(tmp_path)))) == list(range(5))
+
+
+def test_a_tar_archive_with_no_bytes_is_truncated(write):
+    with pytest.raises(fl.DataError, match=r"a\.tar is truncated"):
+        fl.read_webdataset(write("a.tar", b""))
 
 
 @pytest.mark.parametrize("kind", WRITERS)

@@ -68,6 +68,9 @@ def test_csv_finds_its_dialect(write, text):
     [
         ("Scores\n\n" + CSV, "skip_rows=2", {"skip_rows": 2}),
         ('"Scores, 2020",,\n' + CSV, "skip_rows=1", {"skip_rows": 1}),
+        ("Exported,today,\n" + CSV, "skip_rows=1", {"skip_rows": 1}),
+        ("Who,,Result\n" + CSV, "skip_rows=1", {"skip_rows": 1}),
+        (CSV.partition("\n")[2], "may be no header", {"names": list(ROWS[0])}),
         ("Scores, 2020\n" + CSV.replace(",", ";"), "skip_rows=1", {"skip_rows": 1}),
         (CSV.replace(",", ";").replace(".", ","), "'0,5'.* other decimal mark", {"decimal": ","}),
         (CSV.replace("name", "id"), "2 columns named 'id'", {"names": list(ROWS[0]), "skip_rows": 1}),
@@ -128,7 +131,7 @@ def test_a_stray_word_does_not_turn_a_column_into_text(write):
 
 def test_bad_rows_of_a_csv_name_their_lines(write):
     path = write("a.csv", 'n,s\n0,"two\nlines"\n' + "1,a\n" * 1000 + '1.5,a\n1\nn,s\n1,"a"b\n2,5" disk\n')
-    assert outcomes(fl.read_csv(path))[-5:] == [
+    assert outcomes(fl.read_csv(path, types={"n": int}))[-5:] == [
         "line 1004: column 'n' holds '1.5', but its type is int. To allow that, pass types={'n': float}",
         "line 1005: the row has 1 cells, for 2 columns",
         "line 1006: the row repeats the header",
@@ -144,13 +147,14 @@ def test_bad_lines_of_json_name_their_lines(write, either_size):
 
     lines = ["{oops", '{"n": "1"}', '{"n": 1.5}', "[1]", nested(33), nested(10**5), nested(32), '{"n": null}']
     path = write("a.jsonl", '{"n": 1}\n' * 1000 + "\n".join(lines))
-    found = outcomes(fl.read_jsonl(path))[1000:]
+    found = outcomes(fl.read_jsonl(path, types={"n": int}))[1000:]
     reasons = ["not valid JSON", "{'n': object}", "{'n': float}", "holds list", "32 deep", "32 deep"]
     for line, (reason, outcome) in enumerate(zip(reasons, found, strict=False), 1001):
         assert outcome.startswith(f"line {line}: ")
         assert reason in outcome
-    assert [list(record) for record in found[6:]] == [["deep"], ["n"]]
-    assert outcomes(fl.read_jsonl(path, types={"n": object}))[1001:1003] == [{"n": "1"}, {"n": 1.5}]
+    assert [(record["n"], bool(record.get("deep"))) for record in found[6:]] == [(None, True), (None, False)]
+    anything = fl.read_jsonl(path, columns=["n"], types={"n": object})
+    assert outcomes(anything)[1001:1003] == [{"n": "1"}, {"n": 1.5}]
 
 
 @pytest.mark.parametrize(
@@ -159,3 +163,19 @@ def test_bad_lines_of_json_name_their_lines(write, either_size):
 def test_a_json_document_is_not_taken_for_json_lines(write, text):
     with pytest.raises((fl.DataError, fl.ConfigError), match="not JSON Lines"):
         read_all(fl.read_jsonl(write("a.json", text)))
+
+
+def test_json_documents_in_a_folder_are_not_taken_for_records(tmp_path, write):
+    write("a.json", '[{"a": 1}, {"a": 2}]')
+    write("b.json", '[{"a": 3}]')
+    with pytest.raises(fl.ConfigError, match=r"a\.json is one JSON array"):
+        fl.read_jsonl(tmp_path)
+    write("c.jsonl", JSONL)
+    with pytest.raises(fl.ConfigError, match=r"a\.json may describe .*/\*\*/\*\.jsonl"):
+        fl.read_jsonl(tmp_path)
+    assert read_all(fl.read_jsonl(tmp_path / "**/*.jsonl")) == ROWS
+
+
+@pytest.mark.parametrize("header", ["land,2000,2005", "name,0,1", ",0,1", "name,,b"])
+def test_numbers_and_gaps_can_be_in_a_header(write, header):
+    assert len(read_all(fl.read_csv(write("a.csv", header + "\na,1,2\nb,3,4\n")))) == 2

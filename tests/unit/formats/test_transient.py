@@ -11,6 +11,7 @@ import requests
 from fsspec.exceptions import FSTimeoutError
 from s3fs.errors import translate_boto_error
 
+import feedline as fl
 from feedline.pipeline.transient import is_transient
 
 
@@ -43,6 +44,7 @@ def test_a_failure_of_the_network_or_the_server_is_transient():
         from_s3("RequestTimeout", 400),
         FSTimeoutError(),
         OSError(errno.ESTALE, "stale"),
+        OSError(errno.EMFILE, "too many open files"),
         boto.EndpointConnectionError(endpoint_url="url"),
         boto.IncompleteReadError(actual_bytes=1, expected_bytes=2),
         aiohttp.ClientPayloadError(),
@@ -69,3 +71,14 @@ def test_what_would_fail_again_is_not(status):
         caused(circular, circular),
     ]
     assert [error for error in errors if is_transient(error)] == []
+
+
+def test_a_lost_connection_in_other_words_is_not_skipped():
+    def download(record):
+        try:
+            raise ConnectionResetError
+        except OSError:
+            raise RuntimeError("could not download")  # noqa: B904
+
+    with pytest.raises(fl.PipelineError, match="could not download"):
+        list(fl.Loader(fl.stream([0], lambda _: [1]).map(download, on_error="skip")))
