@@ -78,10 +78,12 @@ def _profiler_address(service: DataService) -> str | None:
 
 
 def _shortfall(observed: Observed) -> Finding | None:
-    workers = observed.workers.manifest
+    dispatcher, workers = observed.dispatcher.manifest, observed.workers.manifest
     if problem := observed.obstacle or observed.dispatcher.problem or observed.workers.problem:
         return problem
-    if not is_rolled_out(observed.dispatcher.manifest):
+    if is_about_to_roll(dispatcher) or has_old_pods(dispatcher):
+        return Finding("RollingOut", "The dispatcher is being replaced")
+    if not is_rolled_out(dispatcher):
         return _WAITING_FOR_DISPATCHER
     if is_rolled_out(workers):
         return None

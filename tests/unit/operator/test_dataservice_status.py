@@ -41,6 +41,7 @@ NOT_READY = {
         "WaitingForDispatcher",
     ),
     "no dispatcher": (observe(dispatcher={"readyReplicas": 0}), "WaitingForDispatcher"),
+    "an old dispatcher": (observe(dispatcher={"replicas": 2}), "RollingOut"),
     "a worker short": (observe(workers={"readyReplicas": 1}), "WaitingForWorkers"),
     "a stale Deployment status": (observe(workers={"observedGeneration": 4}), "RollingOut"),
     "old workers": (observe(workers={"replicas": 3, "updatedReplicas": 1}), "RollingOut"),
