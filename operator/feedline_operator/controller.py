@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _CONCURRENT_PASSES = 8
 _SLOW_PASS_SECONDS = 1.0
+# With slow ones. Under an overloaded API server all are slow, and each would add a connection.
+_MAX_PASSES = 40
 _RESYNC_SECONDS = 300.0
 _RESYNC_RETRY_SECONDS = 10.0
 
@@ -89,10 +91,10 @@ class Controller(Generic[R]):
                 self._queue.add(key, urgent=key not in self._census.resources())
 
     async def _work(self) -> None:
-        slots = asyncio.Semaphore(_CONCURRENT_PASSES)
+        slots, all_passes = asyncio.Semaphore(_CONCURRENT_PASSES), asyncio.Semaphore(_MAX_PASSES)
 
         async def work_once() -> None:
-            async with self._queue.take() as key:
+            async with all_passes, self._queue.take() as key:
                 attempt = group.create_task(self._attempt(key))
                 # A pass that hangs, on somebody's admission webhook say, goes on without its slot.
                 await asyncio.wait([attempt], timeout=_SLOW_PASS_SECONDS)

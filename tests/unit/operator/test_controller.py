@@ -111,6 +111,32 @@ def test_passes_that_hang_give_up_their_slots(monkeypatch):
     assert asyncio.run(scenario()) == SOUNDS
 
 
+def test_a_slow_api_server_does_not_get_ever_more_passes(monkeypatch):
+    monkeypatch.setattr("feedline_operator.controller._SLOW_PASS_SECONDS", 0)
+
+    class Slow(Api):
+        running = most = done = 0
+
+        async def get(self, kind, key):
+            self.running += 1
+            self.most = max(self.most, self.running)
+            for _ in range(200):
+                await asyncio.sleep(0)
+            self.running -= 1
+            self.done += 1
+
+    async def scenario(api):
+        async with running(api) as (controller, _):
+            for number in range(100):
+                controller.notice(DATA_SERVICE, Key("ml", f"data-{number}"), {})
+            while api.done < 100:
+                await asyncio.sleep(0)
+
+    api = Slow()
+    asyncio.run(scenario(api))
+    assert api.most == 40
+
+
 def test_children_and_inputs_lead_to_their_own_resource():
     async def scenario():
         async with running(Api()) as (controller, next_pass):
