@@ -3,12 +3,13 @@
 import json
 import re
 import signal
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 import pytest
 
 from tests.cluster.chart import OPERATOR, operator_log
-from tests.cluster.kubectl import PATIENCE, ROOT, eventually, run
+from tests.cluster.kubectl import PATIENCE, ROOT, CommandError, eventually, run
 from tests.cluster.manifests import code, reader_pod
 from tests.cluster.operators import leading_pod, metrics_of, operator_pods, operator_process, podless_service
 from tests.cluster.relay import relayed
@@ -116,32 +117,29 @@ def test_resources_whose_passes_hang_do_not_hold_up_another(kube, system):
     hanging = [f"hangs-{number}" for number in range(20)]
     kube.apply(code(), *(podless_service(name) for name in hanging), podless_service())
 
-    # The last in line is done while the first is still in its first request.
+    # The last in line is served while the first is still in its first request.
     eventually(lambda: kube.condition("dataservice/data", "Ready"), "the last resource's pass")
-    assert kube.get("deployment/data-workers")
-    log = operator_log(system).splitlines()
-    assert not [line for line in log if kube.namespace in line and "hangs-" in line]
+    records = map(json.loads, operator_log(system).splitlines())
+    assert next(each["name"] for each in records if each.get("namespace") == kube.namespace) == "data"
     assert not kube.names("services", f"feedline.dev/data-service in ({','.join(hanging)})")
 
 
 @pytest.fixture
 def hanging_webhook(kube):
     """Holds up the creation of a Service for any DataService in the namespace but `data`."""
-    labels = {"app": "hangs"}
-    listen = "import socket, time; s = socket.create_server(('', 8443)); time.sleep(600)"
-    pod = reader_pod("", "python", "-c", listen)
-    pod["metadata"]["labels"] = labels
-    pod["spec"]["containers"][0]["readinessProbe"] = {"tcpSocket": {"port": 8443}, "periodSeconds": 1}
-    service = {"selector": labels, "ports": [{"port": 8443}]}
-    kube.apply(
-        code(), pod, {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "hook"}, "spec": service}
+    listen = (
+        "import socket; server = socket.create_server(('', 8443)); print('listening'); held = []\n"
+        "while True: held.append(server.accept()); print('called')"
     )
+    kube.apply(code(), reader_pod("", "python", "-c", listen))
     kube("wait", "pod/reader", "--for=condition=Ready", f"--timeout={PATIENCE}s")
+    eventually(lambda: "listening" in kube("logs", "reader"), "the webhook to listen")
+    address = kube.get("pod/reader")["status"]["podIP"]
     owner = "feedline.dev/data-service"
     others = [{"key": owner, "operator": "Exists"}, {"key": owner, "operator": "NotIn", "values": ["data"]}]
     webhook = {
         "name": "hangs.feedline.dev",
-        "clientConfig": {"service": {"namespace": kube.namespace, "name": "hook", "port": 8443}},
+        "clientConfig": {"url": f"https://{address}:8443"},
         "rules": [
             {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["services"], "operations": ["CREATE"]}
         ],
@@ -161,6 +159,16 @@ def hanging_webhook(kube):
             "webhooks": [webhook],
         }
     )
+
+    def is_called():
+        metadata = {"name": "trial", "labels": {owner: "trial"}}
+        trial = {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"clusterIP": "None"}}
+        flags = "--dry-run=server", "--validate=false", "--request-timeout=1s"
+        with suppress(CommandError):
+            kube("create", "--filename=-", *flags, stdin=json.dumps(trial))
+        return "called" in kube("logs", "reader")
+
+    eventually(is_called, "the API server to call the webhook")
     yield
     kube("delete", kind, kube.namespace)
 

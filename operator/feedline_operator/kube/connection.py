@@ -55,8 +55,9 @@ class Connection:
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
         # The library reads the token again when it is due to rotate.
-        if token := (await self._configuration.auth_settings()).get("BearerToken"):
-            request.headers["Authorization"] = token["value"]
+        setting = (await self._configuration.auth_settings()).get("BearerToken")
+        if setting and setting["value"]:
+            request.headers["Authorization"] = setting["value"]
         if name := self._configuration.tls_server_name:
             request.server_hostname = name
         return await send(request)
