@@ -14,7 +14,7 @@ from tests.support.compare import frozen_steps, valid_ids
 from tests.support.servers import feedline, status_of
 from tests.support.waiting import wait_for
 
-OFFERED = ["streamed", "images", "standing_in", "lines_of", "poisoned"]
+OFFERED = ["streamed", "images", "standing_in", "lines_of", "poisoned", "slow_to_open"]
 SLOW = {"kind": "flat", "sizes": [300, 40, 0, 260], "delay": 0.001}
 
 
@@ -111,6 +111,13 @@ def test_rank_0s_state_has_recent_cursors_for_all_lanes(service, background, cap
         expected = itertools.islice(local("streamed", params, seed=9).steps(), 20, None)
         assert frozen_steps(resumed.steps()) == frozen_steps(expected)
     assert "no cursor" not in caplog.text
+
+
+def test_a_lane_that_is_slow_to_open_is_not_taken_for_frozen(service, tmp_path):
+    with remote(service, "slow_to_open", {"log": str(tmp_path / "log")}) as loader:
+        wait_for(lambda: loader.steps() and loader.stats()["workers"] == 2, "both workers")
+        assert next(iter(loader)).tolist() == [0, 1, 2, 3]
+        assert loader.stats()["retried_runs"] == 0
 
 
 def test_an_error_comes_at_its_step(service):

@@ -39,6 +39,9 @@ class Table(Shards):
     def fingerprint(self):
         return {"sizes": str(self.sizes)}
 
+    def can_enter(self, shard):
+        return True
+
     def read(self, piece, mark):
         for start in range(mark[0] if mark else piece.start, piece.stop, self.slab):
             stop = min(start + self.slab, piece.stop)
@@ -152,3 +155,13 @@ def poisoned(*, fatal=False):
         return {"id": record["id"], "inverse": 1 / (int(record["id"]) - 1020)}
 
     return tabled([40, 40]).map(step_on).batch(4, lanes=2)
+
+
+def slow_to_open(*, log):
+    def read(_):
+        with open(log, "a") as file:
+            file.write("opened\n")
+        time.sleep(2.5)
+        yield from range(8)
+
+    return fl.stream([0], read).batch(4, lanes=1)

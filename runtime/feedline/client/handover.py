@@ -71,7 +71,7 @@ class Handover:
             self._fetch(plan)
         chunk = self.chunk
         if self.taken in chunk.skips:
-            self.skips.admit(chunk.skips[self.taken], plan.reading.repeat)
+            self.skips.admit(chunk.skips[self.taken])
             self.cursor.skipped += len(chunk.skips.pop(self.taken))
         self.ready = min([len(chunk.data), *chunk.skips])
         if not chunk.ends_epoch:

@@ -193,8 +193,8 @@ class RemoteFeed(Crew, Feed):
         if self._scheduler.probing and not self._warned_of_probing:
             self._warned_of_probing = True
             log.warning(
-                "the dispatcher has no news of the other ranks' lanes, so to end the epoch with them, "
-                "Feedline has the workers run those lanes again, which is slower"
+                "Feedline has no news of the other ranks' lanes, as they or the dispatcher are away; to end "
+                "the epoch with them, it has the workers run those lanes for it, which is slower"
             )
 
     def _react(self) -> None:

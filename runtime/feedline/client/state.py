@@ -1,10 +1,12 @@
 """A loader's state as plain JSON. Every format that was ever released must keep loading."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from feedline.client.lanes.book import Book
+from feedline.client.lanes.book import Book, Edit
 from feedline.errors import ConfigError, PipelineError, StateError
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.block import News
@@ -35,6 +37,10 @@ def encode_state(state: State, plan: Plan, book: Book) -> dict[str, Any]:
         mixed = max((LaneCursor.parse(cursor).mixed for cursor, _ in lanes if cursor), default=0)
     if plan.outline.phases:
         encoded["mixed"] = mixed
+    if plan.outline.phases and plan.lanes:
+        # Until the lanes have been replayed, nothing has shown that an edit fits them.
+        unproven = book.edit if book.edit and book.edit.resumed_at == state.position else None
+        encoded["schedule"] = unproven.old_schedule if unproven else _schedule(plan)
     return {"format": STATE_FORMAT, "order": _order(plan, mixed), **encoded}
 
 
@@ -48,11 +54,30 @@ def decode_state(saved: StateDict | Sequence[StateDict], plan: Plan, book: Book)
         places = "; ".join(f"epoch {epoch}, row {row}" for (epoch, row), _ in sorted(states))
         raise StateError(f"the ranks' states were saved at different steps: {places}")
     state = states.pop()
+    book.edit = None
     if plan.lanes and not state.finished:
         _restore_lanes(
             [_decode_lanes(each.get("lanes"), plan) for each in listed], state.position, plan, book
         )
+        if plan.outline.phases:
+            book.edit = _find_edit(listed[0].get("schedule"), state.position, plan, book)
     return state
+
+
+def _schedule(plan: Plan) -> dict[str, str]:
+    """Each phase's digest, by its start row."""
+    return {
+        str(start): hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+        for start, facts in plan.outline.phases
+    }
+
+
+def _find_edit(saved: object, position: Position, plan: Plan, book: Book) -> Edit | None:
+    if not (isinstance(saved, Mapping) and all(str(start).isdecimal() for start in saved)):
+        raise StateError("the state is damaged: it needs a 'schedule' dict")
+    old, new = {str(start): digest for start, digest in saved.items()}, _schedule(plan)
+    changed = [int(start) for start in old.keys() | new.keys() if old.get(start) != new.get(start)]
+    return Edit(position, book.lane_row(plan, position), min(changed), old) if changed else None
 
 
 def _order(plan: Plan, mixed: int) -> dict[str, Any]:

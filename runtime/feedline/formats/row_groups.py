@@ -95,6 +95,9 @@ class ParquetShards(Shards):
     def fingerprint(self) -> Fingerprint:
         return self._fingerprint
 
+    def can_enter(self, shard: int) -> bool:
+        return True
+
     def read(self, piece: Piece, mark: Mark | None) -> Generator[Slab, None, None]:
         file, row = self._files[piece.shard], mark[0] if mark else piece.start
         # What is kept from an earlier epoch would hide that the file has changed.

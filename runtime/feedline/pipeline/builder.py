@@ -17,13 +17,12 @@ from feedline.pipeline.keys import ORDER_VERSION
 from feedline.pipeline.mixture import Mixture
 from feedline.pipeline.observer import COLLATE
 from feedline.pipeline.order import Order, Sampler
-from feedline.pipeline.plan import MAX_LANES, Outline, Tail
+from feedline.pipeline.plan import MAX_LANES, Collation, Outline, Tail
 from feedline.pipeline.shards import Shards
 from feedline.pipeline.skipping import MAX_ERRORS, OnError, skip_limit
 from feedline.pipeline.sources import Source
 from feedline.pipeline.stages import Batching, Move, Packing, RecordStage, Shuffling, Stage, is_one_for_one
 
-DEFAULT_WINDOW = 4096
 MOST_DEFAULT_LANES = 64
 
 
@@ -46,7 +45,7 @@ class Pipeline:
     source: Source | Shards | Generated | Mixture
     order: Order
     skip_limit: int | None = None  # the source's
-    window: int = 0  # of the shuffle over a stream's source
+    shuffling: Shuffling | None = None  # over a stream's source
     record_stages: tuple[RecordStage, ...] = ()
     batching: Batching | None = None
     batch_stages: tuple[Stage, ...] = ()
@@ -60,19 +59,21 @@ class Pipeline:
         `window` records between them at a time, as they do with the rows of `flat_map` or `pack`.
         """
         self._require_unbatched("shuffle")
-        size = DEFAULT_WINDOW if window is None else whole_number("shuffle's window", window, 1, 1 << 32)
+        shuffling = Shuffling(
+            None if window is None else whole_number("shuffle's window", window, 1, 1 << 32)
+        )
         stages, source = list(self.record_stages), self.source
         # It commutes with map and filter, so it goes before them, where there is less to hold and replay.
         last = max((index for index, stage in enumerate(stages) if _makes_rows(stage)), default=None)
         if last is not None and not (isinstance(stages[last], Shuffling) and window is None):
-            stages[last + (not isinstance(stages[last], Shuffling)) : last + 1] = [Shuffling(size)]
+            stages[last + (not isinstance(stages[last], Shuffling)) : last + 1] = [shuffling]
         shuffled = replace(self, record_stages=tuple(stages))
         if isinstance(source, Mixture):
             # Its own order is what keeps the weights.
             parts = {name: part.shuffle(window) for name, part in source.parts.items()}
             return replace(shuffled, source=Mixture(parts, source.schedule, source.until))
-        if last is None and not isinstance(source, Source) and not (self.window and window is None):
-            shuffled = replace(shuffled, window=size)
+        if last is None and not isinstance(source, Source) and not (self.shuffling and window is None):
+            shuffled = replace(shuffled, shuffling=shuffling)
         return replace(shuffled, order=replace(self.order, shuffled=True))
 
     def sample(self, weights: ArrayLike, count: int) -> "Pipeline":
@@ -243,10 +244,13 @@ class Pipeline:
                 "batch size": batching.size or None,
                 "drops the tail": batching.tail == "drop",
             }
-        ragged = bool(batching.collate and batching.collate.function is list and not self.batch_stages)
+        collation: Collation = "default"
+        if batching.collate or self.batch_stages:
+            listed = batching.collate and batching.collate.function is list and not self.batch_stages
+            collation = "list" if listed else "custom"
         rows, size = 0 if lanes else self.order.rows, batching.size or None
         return Outline(
-            order, rows, size, batching.tail, batching.mask, lanes, ragged, self.skips, self._phases()
+            order, rows, size, batching.tail, batching.mask, lanes, collation, self.skips, self._phases()
         )
 
     def __repr__(self) -> str:
@@ -274,7 +278,10 @@ class Pipeline:
         if isinstance(source, Source):
             parts = self.order.fingerprint()
         elif not isinstance(source, Mixture):
-            parts = {"shuffle": self.order.shuffled, "shuffle window": self.window}
+            parts = {
+                "shuffle": self.order.shuffled,
+                "shuffle window": (self.shuffling.window or "default") if self.shuffling else None,
+            }
         fingerprint = {"version": ORDER_VERSION, **parts, **source.fingerprint()}
         # Without the suffix that tells namesakes apart, which a new map could change.
         counting = [stage.name.partition("#")[0] for stage in self.record_stages if not is_one_for_one(stage)]

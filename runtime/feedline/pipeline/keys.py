@@ -82,6 +82,16 @@ def window_order(size: int, key: tuple[int, ...]) -> NDArray[np.intp]:
     return np.argsort(scramble(np.arange(size, dtype=np.uint64), derive_words(b"window", key, 1)[0]))
 
 
+def first_window(size: int, key: tuple[int, ...]) -> int:
+    """A lane's first window is cut short, so that others' records share a window in each epoch."""
+    return size - int(derive_words(b"first window", key, 1)[0]) % (size // 2 + 1)
+
+
+def entry_point(size: int, key: tuple[int, ...]) -> int:
+    """Where a shuffled lane enters a piece of `size` units."""
+    return int(derive_words(b"entry", key, 1)[0]) % size
+
+
 def lane_rotation(rounds: Words) -> Words:
     """By how many lanes each round of positions is turned as it is dealt."""
     return scramble(rounds, np.uint64(0))

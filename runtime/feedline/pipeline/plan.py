@@ -8,6 +8,8 @@ from feedline.pipeline.arguments import MAX_COUNT, nearest
 from feedline.pipeline.fingerprint import Fingerprint
 
 Tail = Literal["keep", "drop", "pad"]
+Collation = Literal["default", "list", "custom"]
+"""Who gives a batch its form: the default collate, `collate=list`, or the user's code."""
 
 MAX_LANES = 4096
 
@@ -30,8 +32,7 @@ class Outline:
     mask: str | None
     lanes: int = 0
     """Above zero for a stream, whose `rows` are not known."""
-    ragged: bool = False
-    """A batch is a list of its rows."""
+    collation: Collation = "default"
     skips: bool = False
     phases: tuple[tuple[int, Fingerprint], ...] = ()
     """A mix's schedule: what joins the fingerprint once each start row is passed."""

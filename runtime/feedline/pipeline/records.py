@@ -15,7 +15,7 @@ from feedline.pipeline.keys import part_seed
 from feedline.pipeline.mixture import Mixture
 from feedline.pipeline.observer import SEEDING, Observer
 from feedline.pipeline.seeding import seed_generators
-from feedline.pipeline.skipping import Skip
+from feedline.pipeline.skipping import Origin, Skip
 from feedline.pipeline.sources import Source
 from feedline.pipeline.stages import Stage
 
@@ -59,6 +59,13 @@ class RecordFunction:
         place = self._source.where(record) if isinstance(self._source, Source) else None
         return ", ".join(filter(None, [place, self._part and f"in the mix's {self._part!r}"])) or None
 
+    def origin(self, record: int, epoch: int) -> Origin:
+        own = f"/{self._part}" if self._part else ""
+        if not isinstance(self._source, Mixture):
+            return Origin(own, epoch)
+        name, count = self._source.schedule.locate(record)
+        return Origin(f"{own}/{name}", count // self._source.parts[name].order.rows)
+
     def _compute_one(self, read: Read, key: tuple[int, int, int, int], observer: Observer | None) -> Any:
         _, epoch, record, _ = key
         stage: Stage | None = None
@@ -82,7 +89,7 @@ class RecordFunction:
             if limit is None or not (blames_record(error) if stage else isinstance(error, BadRecordError)):
                 raise stage_failure(error, name, record, where) from error
             label = f"record {record}" + (f" ({where})" if where else "")
-            return Bad(Skip(name, label, describe(error), epoch, limit))
+            return Bad(Skip(name, label, describe(error), self.origin(record, epoch), limit))
         return value
 
     def _reads(self, source: Source, records: list[int], observer: Observer | None) -> Iterator[Read]:

@@ -23,6 +23,9 @@ Debugger = Callable[[Pipeline, RunInfo], AbstractContextManager[Observer]]
 class Run(ABC):
     """Unless the pipeline is pure, drive it only while the global generators are borrowed."""
 
+    opens = False
+    """Whether it must open a lane first, for which the start of a shard may have to be read again."""
+
     def __init__(
         self, pipeline: Pipeline, info: RunInfo, steps: int, model: CostModel, debugger: Debugger | None
     ) -> None:

@@ -96,6 +96,9 @@ class Schedule:
         index = self._index(rows)
         return self._before[index] + Counter(self.phases[index].counts(rows - self._starts[index]))
 
+    def sources_at(self, row: int) -> set[str]:
+        return set(self.phases[self._index(row)].names)
+
     def sources_from(self, row: int) -> set[str]:
         """Those that have a weight at `row` or later."""
         return {name for phase in self.phases[self._index(row) :] for name in phase.names}

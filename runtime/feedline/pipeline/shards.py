@@ -59,6 +59,10 @@ class Shards(ABC):
     and suit a format that can begin in mid-shard for free."""
     pure = True
 
+    def can_enter(self, shard: int) -> bool:
+        """Whether two pieces of the shard cost little more to read than one that covers both."""
+        return False
+
     @abstractmethod
     def fingerprint(self) -> Fingerprint:
         """Whatever decides which records there are, in a few small parts."""

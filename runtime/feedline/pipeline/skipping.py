@@ -11,13 +11,20 @@ MAX_ERRORS = 1000
 """How many records a stage may skip for one reader in one epoch, by default."""
 
 
+class Origin(NamedTuple):
+    """What a record's errors are counted under. In a mix, each source has epochs of its own."""
+
+    part: str
+    epoch: int
+
+
 class Skip(NamedTuple):
     """A bad record that was passed over."""
 
     stage: str
     record: str
     reason: str
-    epoch: int
+    origin: Origin
     limit: int
     """The stage's `max_errors`."""
 

@@ -64,13 +64,13 @@ class Packing:
 
 @dataclass(frozen=True)
 class Shuffling:
-    """A shuffle of the rows that `flat_map` or `pack` made."""
+    """A shuffle within windows: of a stream's source, or of the rows that `flat_map` or `pack` made."""
 
-    window: int
+    window: int | None
 
     @property
     def name(self) -> str:
-        return f"shuffle({self.window})"
+        return f"shuffle({self.window or ''})"
 
 
 RecordStage = Stage | Packing | Shuffling

@@ -79,7 +79,7 @@ def _replay_lanes(pipeline: Pipeline, plan: Plan, position: Position, recording:
         raise ConfigError(f"the epoch ends before step {plan.step_index(position)}")
     watcher.finish()
     try:
-        data = join([part for part, _ in blocks], plan.outline.ragged)
+        data = join([part for part, _ in blocks], plan.outline.collation)
     except FieldError as error:
         raise stage_failure(error, JOIN) from error
     return data, np.concatenate([valid for _, valid in blocks])
@@ -119,4 +119,4 @@ class _AcrossLanes(Observer):
         self._recording.records, self._recording.captions = self._records, self._captions
         for stage, parts in self._blocks.items():
             with suppress(FieldError):
-                self._recording.passed(stage, join(parts, ragged=False))
+                self._recording.passed(stage, join(parts, "default"))

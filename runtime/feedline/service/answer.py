@@ -65,6 +65,12 @@ class Answer:
         self._packer: Packer | None = None
         self._slot: Slot | None = None
 
+    def pulse(self) -> Outgoing | None:
+        """A frame that says nothing, if the first real one may be long in coming for a good reason."""
+        if not self._run.opens:
+            return None
+        return Outgoing(data.WorkerFrame(steps=data.Steps(key=str(self._key), layout=encode_layout([]))))
+
     def turns(self) -> Iterator[list[Outgoing]]:
         """The frames to send. Between two items, other readers' code may run."""
         last = False

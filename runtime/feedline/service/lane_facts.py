@@ -12,6 +12,7 @@ MAX_BYTES = 64 << 20
 KEEP_SECONDS = 600.0
 
 _CURSORS_PER_LANE = 16
+_WITNESSES = 128
 # What Python spends on an entry, beside its text.
 _OVERHEAD_BYTES = 200
 
@@ -65,9 +66,13 @@ class _Epoch:
         before = self.by_lane[facts.lane].nbytes if facts.lane in self.by_lane else 0
         lane = self.by_lane.setdefault(facts.lane, _Lane())
         lane.add(facts)
-        unseen = [shard for shard in facts.witnesses if shard not in self.witnesses]
-        self.nbytes += lane.nbytes - before + sum(len(shard) + _OVERHEAD_BYTES for shard in unseen)
-        self.witnesses.update(facts.witnesses)
+        before += self._witness_bytes
+        self.witnesses = dict(list({**self.witnesses, **facts.witnesses}.items())[-_WITNESSES:])
+        self.nbytes += lane.nbytes + self._witness_bytes - before
+
+    @property
+    def _witness_bytes(self) -> int:
+        return sum(map(len, self.witnesses)) + _OVERHEAD_BYTES * len(self.witnesses)
 
 
 class LaneCache:

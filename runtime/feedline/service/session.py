@@ -37,6 +37,8 @@ MAX_QUEUED_REQUESTS = 64
 _UNSENT_FRAMES = 2
 _GREETING_SECONDS = 10.0
 _FLUSH_SECONDS = 1.0
+_PULSE_SECONDS = 0.25
+_LONGEST_OPENING_SECONDS = 60.0
 
 
 @dataclass
@@ -76,6 +78,7 @@ class Session:
         self._changed = threading.Condition()
         self._inbox: deque[data.ReaderFrame] = deque()
         self._outbox: deque[Outgoing] = deque()  # a frame stays here until it is sent
+        self._pulse: tuple[Outgoing, float] | None = None  # and until when to send it
         self._scheduled = False
         self.closed_at: float | None = None
 
@@ -158,14 +161,18 @@ class Session:
         if request.isolate:
             self._send(Outgoing(data.WorkerFrame(started=data.Started(key=request.key))))
             self._flush()
-        yield from Answer(
-            request, self._reader, executor, self._context.buffers, self._slots, self._lanes
-        ).turns()
+        answer = Answer(request, self._reader, executor, self._context.buffers, self._slots, self._lanes)
+        if pulse := answer.pulse():
+            with self._changed:
+                self._pulse = pulse, time.monotonic() + _LONGEST_OPENING_SECONDS
+                self._changed.notify_all()
+        yield from answer.turns()
         if request.isolate:
             self._flush()
 
     def _send(self, frame: Outgoing) -> None:
         with self._changed:
+            self._pulse = None
             if self.closed:
                 _close_fd(frame)
             else:
@@ -247,9 +254,18 @@ class Session:
         except OSError:
             self._close()
 
+    def _wait_or_pulse(self) -> None:
+        """While a lane opens, the reader must not take us for frozen, and have another replay it as well."""
+        if not self._changed.wait(_PULSE_SECONDS if self._pulse else None) and self._pulse:
+            frame, until = self._pulse
+            self._outbox.append(frame)
+            if time.monotonic() > until:
+                self._pulse = None
+
     def _send_next(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self.closed or self._outbox)
+            while not (self.closed or self._outbox):
+                self._wait_or_pulse()
             if self.closed:
                 return False
             frame = self._outbox[0]

@@ -90,7 +90,7 @@ class Welcome(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., device: _Optional[str] = ..., incarnation: _Optional[int] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., code_version: _Optional[str] = ...) -> None: ...
 
 class Outline(_message.Message):
-    __slots__ = ("order", "rows", "batch_size", "tail", "mask", "lanes", "ragged", "skips", "phases")
+    __slots__ = ("order", "rows", "batch_size", "tail", "mask", "lanes", "collation", "skips", "phases")
     class PhasesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -104,7 +104,7 @@ class Outline(_message.Message):
     TAIL_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
-    RAGGED_FIELD_NUMBER: _ClassVar[int]
+    COLLATION_FIELD_NUMBER: _ClassVar[int]
     SKIPS_FIELD_NUMBER: _ClassVar[int]
     PHASES_FIELD_NUMBER: _ClassVar[int]
     order: str
@@ -113,10 +113,10 @@ class Outline(_message.Message):
     tail: str
     mask: str
     lanes: int
-    ragged: bool
+    collation: str
     skips: bool
     phases: _containers.ScalarMap[int, str]
-    def __init__(self, order: _Optional[str] = ..., rows: _Optional[int] = ..., batch_size: _Optional[int] = ..., tail: _Optional[str] = ..., mask: _Optional[str] = ..., lanes: _Optional[int] = ..., ragged: _Optional[bool] = ..., skips: _Optional[bool] = ..., phases: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    def __init__(self, order: _Optional[str] = ..., rows: _Optional[int] = ..., batch_size: _Optional[int] = ..., tail: _Optional[str] = ..., mask: _Optional[str] = ..., lanes: _Optional[int] = ..., collation: _Optional[str] = ..., skips: _Optional[bool] = ..., phases: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class Steps(_message.Message):
     __slots__ = ("key", "layout", "last", "slot", "skips", "facts")
@@ -135,20 +135,22 @@ class Steps(_message.Message):
     def __init__(self, key: _Optional[str] = ..., layout: _Optional[bytes] = ..., last: _Optional[bool] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., skips: _Optional[_Iterable[_Union[Skip, _Mapping]]] = ..., facts: _Optional[_Union[_lanes_pb2.LaneFacts, _Mapping]] = ...) -> None: ...
 
 class Skip(_message.Message):
-    __slots__ = ("step", "stage", "record", "reason", "epoch", "limit")
+    __slots__ = ("step", "stage", "record", "reason", "epoch", "limit", "part")
     STEP_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     step: int
     stage: str
     record: str
     reason: str
     epoch: int
     limit: int
-    def __init__(self, step: _Optional[int] = ..., stage: _Optional[str] = ..., record: _Optional[str] = ..., reason: _Optional[str] = ..., epoch: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+    part: str
+    def __init__(self, step: _Optional[int] = ..., stage: _Optional[str] = ..., record: _Optional[str] = ..., reason: _Optional[str] = ..., epoch: _Optional[int] = ..., limit: _Optional[int] = ..., part: _Optional[str] = ...) -> None: ...
 
 class Slot(_message.Message):
     __slots__ = ("id", "size")

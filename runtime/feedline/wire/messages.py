@@ -14,7 +14,7 @@ from feedline.errors import (
     UnavailableError,
 )
 from feedline.pipeline.costs import Costs, StageCost
-from feedline.pipeline.plan import MAX_LANES, Outline, Tail
+from feedline.pipeline.plan import MAX_LANES, Collation, Outline, Tail
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 
@@ -58,7 +58,7 @@ def encode_outline(outline: Outline) -> data.Outline:
         tail=outline.tail,
         mask=outline.mask,
         lanes=outline.lanes,
-        ragged=outline.ragged,
+        collation=outline.collation,
         skips=outline.skips,
         phases={start: json.dumps(facts) for start, facts in outline.phases},
     )
@@ -77,7 +77,7 @@ def decode_outline(message: data.Outline) -> Outline:
         cast(Tail, message.tail),
         message.mask or None,
         message.lanes,
-        message.ragged,
+        cast(Collation, message.collation if message.collation in get_args(Collation) else "custom"),
         message.skips,
         tuple((start, json_object(facts, what)) for start, facts in sorted(message.phases.items())),
     )

@@ -1,7 +1,7 @@
 """A run's news, to and from its messages."""
 
 from feedline.pipeline.block import News
-from feedline.pipeline.skipping import Skip
+from feedline.pipeline.skipping import Origin, Skip
 from feedline.wire import data_pb2 as data
 from feedline.wire.lanes_pb2 import LaneFacts
 from feedline.wire.messages import sendable
@@ -26,7 +26,13 @@ def add_news(message: data.Steps, news: News, lane: int | None) -> None:
     for step, skip in news.skips:
         record, reason = sendable(skip.record), sendable(skip.reason, _LONGEST_REASON)
         message.skips.add(
-            step=step, stage=skip.stage, record=record, reason=reason, epoch=skip.epoch, limit=skip.limit
+            step=step,
+            stage=skip.stage,
+            record=record,
+            reason=reason,
+            part=sendable(skip.origin.part),
+            epoch=skip.origin.epoch,
+            limit=skip.limit,
         )
     if lane is not None:
         message.facts.CopyFrom(encode_facts(lane, news))
@@ -34,5 +40,7 @@ def add_news(message: data.Steps, news: News, lane: int | None) -> None:
 
 def read_news(message: data.Steps) -> News:
     news = decode_facts(message.facts) if message.HasField("facts") else News()
-    news.skips = [(s.step, Skip(s.stage, s.record, s.reason, s.epoch, s.limit)) for s in message.skips]
+    news.skips = [
+        (s.step, Skip(s.stage, s.record, s.reason, Origin(s.part, s.epoch), s.limit)) for s in message.skips
+    ]
     return news

@@ -59,7 +59,58 @@ def test_a_stream_mix_repeats_until_every_record_has_come(small):
     mixed = fl.mix(parts(True, a=small, b=200), {"a": 1, "b": 1}, until="all").batch(16, lanes=8)
     counts = Counter(rows(mixed))
     assert {counts[each] for each in range(100_000, 100_200)} == {1}
-    assert all(counts[each] > 1 for each in range(small))
+    repeats = [counts[each] for each in range(small)]
+    assert 1 < min(repeats) > 0.7 * max(repeats)
+
+
+@pytest.mark.parametrize("window", [None, 1])
+def test_packed_sources_that_start_again_lose_no_token_and_pad_no_row(window):
+    def packed(first, count):
+        return fl.source(np.arange(first, first + 5 * count).reshape(count, 5)).pack(8).shuffle(window)
+
+    mixed = fl.mix({"a": packed(1, 6), "b": packed(1000, 90)}, {"a": 1, "b": 1}, until="all")
+    steps = list(fl.Loader(mixed.batch(4, tail="pad")).steps())
+    assert all(step.data["segment_ids"].all() for step in steps)
+    tokens = Counter(int(token) for step in steps for token in step.data["tokens"][step.valid].flat)
+    assert set(tokens) == {*range(1, 31), *range(1000, 1450)}
+    assert sum(tokens[token] for token in range(1000, 1450)) < 450 + 4 * 8
+
+
+def test_an_edit_that_another_ranks_lane_had_already_passed_is_refused_as_that_lane_is_replayed():
+    def loader(schedule, **options):
+        documents = fl.stream([1, 20], lambda size: [[7] * size] * 400)  # lane 0 needs far more for a row
+        mixed = fl.mix({"a": documents, "b": documents}, schedule)
+        return fl.Loader(mixed.pack(10).batch(2, tail="pad", mask="valid"), **options)
+
+    past = {0: {"a": 1, "b": 1}}
+    saver = loader(past, rank=1, world_size=2)
+    for _ in itertools.islice(saver, 6):
+        pass
+    state = saver.state_dict()
+    assert state["mixed"] < 20
+
+    early, late = (loader(past | {start: {"a": 1, "b": 9}}) for start in (20, 120))
+    for resumed in (early, late):
+        resumed.load_state_dict(state)
+        resumed.load_state_dict(resumed.state_dict())
+    assert next(iter(late))["valid"].all()
+    with pytest.raises(
+        fl.StateError, match=r"changed from row 20 on.*lane 0 had drawn on it up to about row 120"
+    ):
+        next(iter(early))
+
+
+def test_once_a_lane_has_read_all_its_sources_no_source_can_be_added():
+    def loader(**more):
+        schedule = {0: {"a": 1}, **({500: more} if more else {})}
+        sources = {"a": fl.stream([4, 40], range), **parts(True, **more)}
+        return fl.Loader(fl.mix(sources, schedule, until="all").batch(2, tail="pad"))
+
+    saver = loader()
+    for _ in itertools.islice(saver.steps(), 10):
+        pass
+    with pytest.raises(fl.StateError, match="weights from row 500"):
+        loader(b=9).load_state_dict(saver.state_dict())
 
 
 def test_a_repeated_mix_follows_its_schedule_for_ever():
@@ -157,7 +208,7 @@ def test_pack_loses_no_token_and_pads_only_a_lanes_last_row(lengths, length, lan
 
 
 def test_a_repeated_pack_never_pads():
-    batches = fl.Loader(fl.source([[1, 2, 3]] * 5).pack(4).batch(2), repeat=True)
+    batches = fl.Loader(fl.source([[1, 2, 3], [], [4, 5], [6]]).pack(4).batch(4), repeat=True)
     assert all(batch["segment_ids"].all() for batch in itertools.islice(batches, 20))
 
 

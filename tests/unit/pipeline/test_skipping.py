@@ -6,7 +6,7 @@ import pytest
 import feedline as fl
 from feedline.pipeline.builder import from_shards
 from tests.support.compare import frozen_steps, valid_ids
-from tests.support.streams import Table, ids_of, indexed, spoil, standing_in, tabled
+from tests.support.streams import Table, ids_of, indexed, only_id, spoil, standing_in, tabled
 
 GOOD = [each for each in range(100) if each % 10 != 3]
 
@@ -76,6 +76,25 @@ def test_a_run_that_stopped_at_a_bad_record_goes_on_by_skipping_but_not_the_othe
     )
     with pytest.raises(fl.StateError, match="skips bad records"):
         stopped.load_state_dict(resumed.state_dict())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("after_mix", [False, True])
+def test_in_a_mix_each_source_has_its_own_count_for_each_of_its_epochs(stream, after_mix):
+    def mixed(limit):
+        def lenient(pipeline):
+            return pipeline.map(spoil, on_error="skip", max_errors=limit)
+
+        source = tabled([20]).map(only_id) if stream else indexed(20)
+        parts = dict.fromkeys("ab", source if after_mix else lenient(source))
+        mixed = fl.mix(parts, {"a": 1, "b": 1})
+        return fl.Loader((lenient(mixed) if after_mix else mixed).batch(4), repeat=True)
+
+    enough = mixed(2)
+    list(itertools.islice(enough, 100))
+    assert enough.stats()["skipped"] > 30
+    with pytest.raises(fl.PipelineError, match="max_errors=1 "):
+        list(itertools.islice(mixed(1), 100))
 
 
 class Remote:

@@ -112,7 +112,13 @@ def test_one_lane_gives_file_order_and_a_shuffle_a_new_one_each_epoch(source):
     assert sorted(first) == sorted(second) == ids_of(sizes)
     assert [each // 1000 for each in first[::30]] != [each // 1000 for each in second[::30]]
     assert sorted(first[:10]) != first[:10]
-    assert max(first[:10]) - min(first[:10]) == 9
+    assert max(first[:5]) - min(first[:5]) <= 9
+
+
+def test_one_big_file_gives_other_batches_in_each_epoch():
+    loader = fl.Loader(tabled([40_000]).shuffle().batch(1024))
+    first, second = ([set(batch["id"].tolist()) for batch in loader] for _ in range(2))
+    assert max(len(first[0] & batch) for batch in second) < 150
 
 
 def test_columns_give_the_same_bytes_as_parsed_rows():
@@ -122,14 +128,26 @@ def test_columns_give_the_same_bytes_as_parsed_rows():
     assert frozen_steps(steps[0]) == frozen_steps(steps[1])
 
 
-def test_under_repeat_each_lane_wraps_by_itself_and_an_empty_one_is_marked():
-    steps = itertools.islice(fl.Loader(generated([2, 0, 3]).batch(3, lanes=3), repeat=True).steps(), 6)
-    ids, valid = zip(*((step.data["id"].tolist(), step.valid.tolist()) for step in steps), strict=True)
-    assert [row[0] for row in ids] == [0, 1] * 3
-    assert [row[2] for row in ids] == [2000, 2001, 2002] * 2
-    assert set(map(tuple, valid)) == {(True, False, True)}
+def test_under_repeat_lanes_wrap_by_themselves_and_no_shard_is_favoured():
+    steps = list(itertools.islice(fl.Loader(generated([2, 0, 7]).batch(3, lanes=3), repeat=True).steps(), 18))
+    assert [int(step.data["id"][0]) for step in steps[:11]] == [*ids_of([2, 0, 7]), 0, 1]
+    assert Counter(valid_ids(steps)) == dict.fromkeys(ids_of([2, 0, 7]), 6)
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        generated([0, 0]),
+        generated([3]).filter(lambda _: False),
+        fl.source([[], []]).pack(4),
+        fl.mix({"a": generated([3])}, {"a": 1}).filter(lambda _: False),
+        fl.mix({"a": fl.source(range(3))}, {"a": 1}).flat_map(lambda _: []),
+    ],
+)
+def test_a_repeated_stream_that_gives_no_row_is_an_error_and_no_hang(pipeline, monkeypatch):
+    monkeypatch.setattr("feedline.pipeline.streams.flow._MOST_FRUITLESS_ROWS", 1000)
     with pytest.raises(fl.PipelineError, match="cannot repeat"):
-        next(iter(fl.Loader(generated([0, 0]).batch(2), repeat=True)))
+        next(iter(fl.Loader(pipeline.batch(2), repeat=True)))
 
 
 @pytest.mark.parametrize("done", [3, 240])
@@ -145,7 +163,8 @@ def test_a_resume_reads_one_window_wherever_it_is(done):
     assert table.records_read <= 2 * (64 + 4 * table.slab)
 
 
-def test_lanes_that_share_a_shard_read_it_once_between_them():
+def test_lanes_that_share_a_shard_read_it_once_between_them(monkeypatch):
+    monkeypatch.setattr("feedline.pipeline.streams.passes._MOST_HELD_BYTES", 0)
     read = Counter()
 
     def counted(shard):
@@ -183,6 +202,16 @@ def test_a_lane_that_replays_differently_is_an_error(build):
     resumed.load_state_dict(loader.state_dict())
     with pytest.raises(fl.PipelineError, match="lane 0 replays differently"):
         next(iter(resumed))
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_lanes_that_see_a_shared_shard_differently_are_an_error(monkeypatch, repeat):
+    # As if each lane ran in a process of its own.
+    monkeypatch.setattr("feedline.pipeline.streams.passes.Passes.hold", lambda *_: None)
+    drawn = random.Random(0)
+    loader = fl.Loader(fl.stream([0], lambda _: drawn.sample(range(40), 40)).batch(8, lanes=2), repeat=repeat)
+    with pytest.raises(fl.PipelineError, match="replays differently"):
+        list(itertools.islice(loader, 20))
 
 
 def test_a_transient_error_in_a_users_reader_is_retried_with_no_gap():
@@ -228,6 +257,8 @@ def test_lanes_blocks_join_as_one_collate_would_make_them(record, expected, lane
     [
         (lambda rows: np.zeros((len(rows), 1 + rows[0]["id"])), r"shape \(1,\) in one lane but \(3,\)"),
         (lambda rows: {"count": len(rows)}, r"\['count'\] is a single int in a block of 2 rows"),
+        (lambda rows: {"pairs": [["q", "a"] for _ in rows]}, "not clear which are the rows"),
+        (lambda rows: (tuple(np.zeros((2, 5)) for _ in rows), np.zeros(2)), "not clear which are the rows"),
     ],
 )
 def test_blocks_that_do_not_join_say_why(collate, message):

@@ -6,19 +6,30 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from feedline.errors import PipelineError
+from feedline.errors import PipelineError, StateError
 from feedline.pipeline.arguments import MAX_COUNT
 from feedline.pipeline.block import News
 from feedline.pipeline.plan import Plan, Position
+from feedline.pipeline.streams.cursors import LaneCursor
 from feedline.pipeline.streams.flow import diverged
 
 _CURSORS_TOLD_AHEAD = 3
+_WITNESSES_KEPT = 128
 
 
 class Extent(NamedTuple):
     steps: int
     """The epoch has at least these."""
     exact: bool
+
+
+class Edit(NamedTuple):
+    """A mix's schedule was changed before a resume. Lanes that are replayed must not run into the change."""
+
+    resumed_at: Position
+    lane_row: int
+    changed_from: int
+    old_schedule: dict[str, str]
 
 
 @dataclass(slots=True)
@@ -48,9 +59,12 @@ class Book:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._epochs = defaultdict[int, _Epoch](_Epoch)
+        self.edit: Edit | None = None
 
     def note(self, epoch: int, index: int, news: News, firsthand: bool = True) -> None:
-        """Raises `PipelineError` if the news contradicts what is known."""
+        """Raises if the news contradicts what is known."""
+        if firsthand and self.edit and epoch == self.edit.resumed_at.epoch:
+            _require_unread(self.edit, index, news)
         with self._lock:
             known = self._epochs[epoch]
             lane = known.lanes[index]
@@ -64,7 +78,8 @@ class Book:
                     lane.cursors.insert(at + 1, cursor)
             lane.reach = max(lane.reach, news.reach, news.length or 0)
             known.reach = max(known.reach, lane.reach)
-            known.witnesses |= news.witnesses
+            if news.witnesses:
+                known.witnesses = dict(list((known.witnesses | news.witnesses).items())[-_WITNESSES_KEPT:])
             if lane.length is None and news.length is not None:
                 lane.length = news.length
                 known.ended_lanes += 1
@@ -149,6 +164,18 @@ class Book:
             told[plan.own_lanes[0]].witnesses = dict(known.witnesses)
             known.untold.clear()
             return told
+
+
+def _require_unread(edit: Edit, index: int, news: News) -> None:
+    for row, text in news.cursors:
+        if 0 < row <= edit.lane_row and (mixed := LaneCursor.parse(text).mixed) > edit.changed_from:
+            reach = (
+                "depended on all of it" if mixed == MAX_COUNT else f"had drawn on it up to about row {mixed}"
+            )
+            raise StateError(
+                f"the mix's schedule has changed from row {edit.changed_from} on, but when the state was "
+                f"saved, lane {index} {reach}; change it further on"
+            )
 
 
 def _require_agreement(index: int, lane: _Lane, news: News, witnesses: dict[str, int]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from feedline.client.lanes.book import Book
 from feedline.client.lanes.weft import Piece, Weft
-from feedline.errors import FeedlineError, PipelineError
+from feedline.errors import FeedlineError
 from feedline.pipeline.block import Block, News
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.skipping import Skip
@@ -70,7 +70,7 @@ class Loom:
         """Another rank's lane brings only news."""
         try:
             self._book.note(self.epoch, lane, news)
-        except PipelineError as error:
+        except FeedlineError as error:
             self.fail(lane, error)
             return
         strand, size = self.strands.get(lane), self.plan.lane_rows

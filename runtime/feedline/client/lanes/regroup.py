@@ -85,7 +85,7 @@ class RegroupingFeed(FeedWrapper):
             part = Part(data, plan.batch if marks is None else len(marks))
             skips = chunk.skips.get(index, [])
             if unwanted and not index:
-                part, skips = cut(part, unwanted, plan.outline.ragged)[1], []
+                part, skips = cut(part, unwanted, plan.outline.collation)[1], []
             self._parts.append((part, skips))
             self._rows += part.rows
         self._step, self._ended = step + len(chunk.data), chunk.ends_epoch
@@ -97,11 +97,11 @@ class RegroupingFeed(FeedWrapper):
         while rows < plan.batch:
             part, skips = self._parts.popleft()
             if rows + part.rows > plan.batch:
-                part, rest = cut(part, plan.batch - rows, plan.outline.ragged)
+                part, rest = cut(part, plan.batch - rows, plan.outline.collation)
                 self._parts.appendleft((rest, []))
             if skips:
                 chunk.skips.setdefault(len(chunk.data), []).extend(skips)
             parts.append(part)
             rows += part.rows
         self._rows -= rows
-        chunk.data.append(join(parts, plan.outline.ragged))
+        chunk.data.append(join(parts, plan.outline.collation))

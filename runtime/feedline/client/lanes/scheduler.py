@@ -160,7 +160,7 @@ class LaneScheduler(Pool[Key, LaneRequest]):
                 if len(self._looms) == 1:
                     self._begin(self._looms[0].plan, Position(self._looms[0].epoch + 1, 0))
                 del self._looms[0]
-                self._taken = 0
+                self._taken, self._starved, self.probing = 0, None, False
         return answer
 
     @property

@@ -57,7 +57,7 @@ class Weft:
                 steps = sum(piece.steps for piece in self.stacked[0])
                 chunk.append(join_stacked(lanes, self.plan.lane_rows, allocate), None, steps)
             for pieces in self.singles:
-                data = join([piece.single() for piece in pieces], self.plan.outline.ragged, allocate)
+                data = join([piece.single() for piece in pieces], self.plan.outline.collation, allocate)
                 chunk.append(data, self._marks(pieces), 0)
         except Exception as error:
             return [*([chunk] if chunk.data else []), stage_failure(error, JOIN)]

@@ -14,16 +14,16 @@ class Chain(Downstream):
     """It adds nothing to the cursor, so a state outlives a new `map`."""
 
     def __init__(self, upstream: Opener, stages: Sequence[Stage], course: Course, saved: Saved) -> None:
-        self.upstream = upstream(course, saved)
+        self._draw_on(upstream(course, saved))
         self._stages, self._course = stages, course
         self._pure = all(stage.pure for stage in stages)
         self._keeps_all = all(stage.kind != "filter" and stage.skip_limit is None for stage in stages)
 
     def next(self) -> Row | None:
-        while row := self.upstream.next():
-            if self._apply(row):
-                return row
-        return None
+        search = self._search(self._stages[-1].name)
+        while (row := self.upstream.next()) and not self._apply(row):
+            next(search)
+        return row
 
     def save(self) -> Saved:
         return self.upstream.save()
@@ -46,7 +46,7 @@ class Chain(Downstream):
                 kept = stage.kind != "filter" or bool(result)
             except USER_FAILURES as error:
                 limit = stage.skip_limit if blames_record(error) else None
-                course.skip_or_raise(error, stage.name, row.where(), limit)
+                course.skip_or_raise(error, stage.name, row.where(), row.origin, limit)
                 return False
             if not kept:
                 if course.log.observer:

@@ -7,9 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.pipeline.keys import entry_point, window_order
 from feedline.pipeline.permutation import permute
 from feedline.pipeline.shards import Piece, Shards
 from feedline.pipeline.streams.flow import Course
+
+# With this many, their order alone mixes a lane well.
+_ENOUGH_PIECES = 4
 
 
 class Share(NamedTuple):
@@ -46,8 +50,25 @@ def deal_by_size(shards: Shards, shuffled: bool, course: Course) -> list[Piece]:
             if end > low:
                 pieces.append(Piece(shard, low - start, min(end, high) - start))
             low, index = end, index + 1
+    if shuffled and 0 < len(pieces) < _ENOUGH_PIECES and all(shards.can_enter(each.shard) for each in pieces):
+        return _turned(pieces, course)
+    if shuffled and stripes > 1:
+        order = window_order(len(pieces), (course.seed, course.epoch, course.lane))
+        return [pieces[index] for index in order.tolist()]
     # Finding a start in mid-shard may take a search, which should not delay every lane's first row.
     return pieces[1:] + pieces[:1] if pieces and pieces[0].start else pieces
+
+
+def _turned(pieces: list[Piece], course: Course) -> list[Piece]:
+    """From a keyed point on, and round to it. Otherwise the same records would meet in a batch each epoch."""
+    point = entry_point(
+        sum(each.stop - each.start for each in pieces), (course.seed, course.epoch, course.lane)
+    )
+    while point >= pieces[0].stop - pieces[0].start:
+        point, pieces = point - (pieces[0].stop - pieces[0].start), pieces[1:] + pieces[:1]
+    shard, start, stop = pieces[0]
+    head = [Piece(shard, start, start + point)] if point else []
+    return [Piece(shard, start + point, stop), *pieces[1:], *head]
 
 
 @functools.lru_cache(maxsize=16)

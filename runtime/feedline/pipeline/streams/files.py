@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from feedline.devices.device import Array
 from feedline.errors import BadRecordError, PipelineError
 from feedline.pipeline.failures import USER_FAILURES, stage_failure
-from feedline.pipeline.keys import window_order
+from feedline.pipeline.keys import first_window, window_order
 from feedline.pipeline.meter import size_of
 from feedline.pipeline.shards import Mark, Piece, Shards, Slab
+from feedline.pipeline.skipping import Origin
 from feedline.pipeline.streams.dealing import deal_by_size
 from feedline.pipeline.streams.flow import Course, Flow, Row, Saved
 
@@ -65,7 +66,7 @@ class FileFlow(Flow):
     ) -> None:
         self._shards, self._window, self._skip_limit, self._course = shards, window, limit, course
         pieces = deal_by_size(shards, shuffled, course)
-        self._saved = saved
+        self._saved, self._origin = saved, Origin("", course.epoch)
         piece, mark, passed, self._loaded, self._used = saved or _START
         self._spans = _read_spans(
             shards, pieces, course, piece, None if mark is None else tuple(mark), passed
@@ -85,11 +86,13 @@ class FileFlow(Flow):
                 value = slab.record(place)
             except USER_FAILURES as error:
                 limit = self._skip_limit if isinstance(error, BadRecordError) else None
-                course.skip_or_raise(error, name, slab.where(place), limit)
+                course.skip_or_raise(error, name, slab.where(place), self._origin, limit)
                 continue
             number = (group.first + index) * course.lanes + course.lane
             key = (course.seed, course.epoch, number)
-            return course.passed(name, Row(value, key, number, functools.partial(slab.where, place)))
+            return course.passed(
+                name, Row(value, key, number, functools.partial(slab.where, place), self._origin)
+            )
         return None
 
     def save(self) -> Saved:
@@ -147,10 +150,12 @@ class FileFlow(Flow):
         return None
 
     def _load(self) -> bool:
-        spans, size = [], 0
+        course, spans, size = self._course, [], 0
+        key = (course.seed, course.epoch, course.lane, self._loaded)
+        window = first_window(self._window, key) if self._window and not self._loaded else self._window
         try:
-            while size < (self._window or 1) and (span := self._leftover or next(self._spans, None)):
-                stop = min(span.stop, span.start + self._window - size) if self._window else span.stop
+            while size < (window or 1) and (span := self._leftover or next(self._spans, None)):
+                stop = min(span.stop, span.start + window - size) if window else span.stop
                 self._leftover = span._replace(start=stop) if stop < span.stop else None
                 spans.append(span._replace(stop=stop))
                 size += stop - span.start
@@ -158,8 +163,6 @@ class FileFlow(Flow):
             self._failure = error
             return False
         if spans:
-            course = self._course
-            key = (course.seed, course.epoch, course.lane, self._loaded)
             self._groups.append(
                 _Group(spans, self._loaded, size, window_order(size, key) if self._window else None)
             )

@@ -19,7 +19,7 @@ class FlatMap(Downstream):
 
     def __init__(self, upstream: Opener, stage: Stage, course: Course, saved: Saved) -> None:
         self._before, given, expected = saved or _START
-        self.upstream = upstream(course, self._before)
+        self._draw_on(upstream(course, self._before))
         self._stage, self._course = stage, course
         self._parent: Row | None = None
         self._children: Iterator[Any] | None = None
@@ -30,7 +30,9 @@ class FlatMap(Downstream):
                 raise course.diverged(stage.name, "a record gives other rows")
 
     def next(self) -> Row | None:
+        search = self._search(self._stage.name)
         while not (row := self._next_child()):
+            next(search)
             self._before, self._children, self._given, self._digest = self.upstream.save(), None, 0, 0
             self._parent = self.upstream.next()
             if self._parent is None:
@@ -57,7 +59,7 @@ class FlatMap(Downstream):
         if value is _END:
             return None
         self._given, self._digest = self._given + 1, digest(value, self._digest)
-        return Row(value, key, parent.number, parent.where, parent.valid)
+        return Row(value, key, parent.number, parent.where, parent.origin)
 
 
 def _iterate(rows: Iterable[Any] | None) -> Iterator[Any]:

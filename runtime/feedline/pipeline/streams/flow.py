@@ -1,19 +1,25 @@
 """The pieces that a lane is stacked from."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from feedline.errors import PipelineError
 from feedline.pipeline.failures import describe, stage_failure
 from feedline.pipeline.observer import Observer
-from feedline.pipeline.skipping import Skip, too_many_skips
+from feedline.pipeline.skipping import Origin, Skip, too_many_skips
 from feedline.pipeline.streams.passes import Passes
 
 Saved = Any
 """A flow's cursor, as JSON. None is the flow's beginning."""
+
+
+# An endless flow would otherwise be searched for ever. Beginning a lap counts as this many rows.
+_MOST_FRUITLESS_ROWS = 1_000_000
+_ROWS_PER_LAP = 100
 
 
 @dataclass(slots=True)
@@ -24,7 +30,7 @@ class Row:
     number: int
     """Names the record that it came from, to an observer."""
     where: Callable[[], str | None]
-    valid: bool = True
+    origin: Origin
 
 
 @dataclass(slots=True)
@@ -36,14 +42,15 @@ class Log:
     """These rows were handed over before, so their bad records are no news."""
     skips: list[Skip] = field(default_factory=list)
     witnesses: dict[str, int] = field(default_factory=dict)
-    _skips_by_stage: Counter[tuple[str, int]] = field(default_factory=Counter)
+    laps: int = 0
+    _skips_by_stage: Counter[tuple[str, Origin]] = field(default_factory=Counter)
 
     def skipped(self, skip: Skip) -> None:
         if self.replaying:
             return
         # The reader keeps the epoch's count. This only stops a search through a lane that is all bad.
-        self._skips_by_stage[skip.stage, skip.epoch] += 1
-        if self._skips_by_stage[skip.stage, skip.epoch] > skip.limit:
+        self._skips_by_stage[skip.stage, skip.origin] += 1
+        if self._skips_by_stage[skip.stage, skip.origin] > skip.limit:
             raise too_many_skips(skip, skip.limit)
         self.skips.append(skip)
 
@@ -63,6 +70,15 @@ class Course:
     lanes: int
     log: Log
     passes: Passes
+    part: str = ""
+    """Its path among a mix's sources."""
+
+    def aside(self) -> "Course":
+        """For a look at rows that are not to be handed over as such."""
+        return replace(self, log=Log(replaying=True))
+
+    def skipped(self, skip: Skip) -> None:
+        self.log.skipped(skip._replace(origin=Origin(self.part + skip.origin.part, skip.origin.epoch)))
 
     def passed(self, stage: str, row: Row) -> Row:
         if self.log.observer:
@@ -70,10 +86,12 @@ class Course:
             self.log.observer.passed(stage, row.value, row.number)
         return row
 
-    def skip_or_raise(self, error: BaseException, stage: str, where: str | None, limit: int | None) -> None:
+    def skip_or_raise(
+        self, error: BaseException, stage: str, where: str | None, origin: Origin, limit: int | None
+    ) -> None:
         if limit is None:
             raise stage_failure(error, stage, where=where and f"at {where}") from error
-        self.log.skipped(Skip(stage, where or "a record", describe(error), self.epoch, limit))
+        self.skipped(Skip(stage, where or "a record", describe(error), origin, limit))
 
     def diverged(self, stage: str, what: str) -> PipelineError:
         return diverged(self.lane, what, stage)
@@ -90,6 +108,8 @@ def diverged(lane: int, what: str, stage: str | None = None) -> PipelineError:
 
 class Flow(ABC):
     """Rows, one at a time. It is of no more use once it has raised."""
+
+    endless = False
 
     @abstractmethod
     def next(self) -> Row | None:
@@ -119,6 +139,19 @@ class Downstream(Flow):
     """A flow that draws on one other."""
 
     upstream: Flow
+    _course: Course
+
+    def _draw_on(self, upstream: Flow) -> None:
+        self.upstream, self.endless = upstream, upstream.endless
+
+    def _search(self, stage: str) -> Iterator[None]:
+        """Allows turn after turn of looking for the next row."""
+        log = self._course.log
+        laps = log.laps
+        for rows in itertools.count():
+            if self.endless and rows + _ROWS_PER_LAP * (log.laps - laps) > _MOST_FRUITLESS_ROWS:
+                raise PipelineError(f"a stream cannot repeat, since {rows} records on end gave no row", stage)
+            yield
 
     def mixed(self) -> int:
         return self.upstream.mixed()

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.devices.device import Array
+from feedline.pipeline.collate import is_stackable
 from feedline.pipeline.nest import FieldError, Path
+from feedline.pipeline.plan import Collation
 
 JOIN = "join"
 """As errors name it."""
@@ -25,12 +27,13 @@ class Part(NamedTuple):
     rows: int
 
 
-def join(parts: Sequence[Part], ragged: bool, allocate: Allocate = np.empty) -> Any:
-    """`ragged` says that the data is a list of rows, whatever it may look like."""
+def join(parts: Sequence[Part], collation: Collation, allocate: Allocate = np.empty) -> Any:
     values, rows = [part.data for part in parts], [part.rows for part in parts]
     if len(values) == 1:
         return values[0]
-    return list(itertools.chain.from_iterable(values)) if ragged else _join(values, rows, (), allocate)
+    if collation == "list":
+        return list(itertools.chain.from_iterable(values))
+    return _join(values, rows, (), collation, allocate)
 
 
 def join_stacked(blocks: Sequence[dict[str, Any]], rows: int, allocate: Allocate) -> dict[str, Any]:
@@ -43,27 +46,33 @@ def join_stacked(blocks: Sequence[dict[str, Any]], rows: int, allocate: Allocate
             joined[name] = _concatenate(values, 1, (name,), allocate)
         else:
             steps = zip(*values, strict=True)
-            joined[name] = [_join(list(step), [rows] * len(step), (name,), allocate) for step in steps]
+            joined[name] = [
+                _join(list(step), [rows] * len(step), (name,), "default", allocate) for step in steps
+            ]
     return joined
 
 
-def cut(part: Part, rows: int, ragged: bool) -> tuple[Part, Part]:
+def cut(part: Part, rows: int, collation: Collation) -> tuple[Part, Part]:
     """The first `rows` rows, and the rest."""
-    pieces = slice(rows), slice(rows, None)
-    head, tail = (part.data[piece] if ragged else _cut(part.data, part.rows, piece, ()) for piece in pieces)
+    head, tail = (
+        part.data[piece] if collation == "list" else _cut(part.data, part.rows, piece, (), collation)
+        for piece in (slice(rows), slice(rows, None))
+    )
     return Part(head, rows), Part(tail, part.rows - rows)
 
 
-def _join(values: list[Any], rows: list[int], path: Path, allocate: Allocate) -> Any:
+def _join(values: list[Any], rows: list[int], path: Path, collation: Collation, allocate: Allocate) -> Any:
+    def join_field(key: object, items: Sequence[Any]) -> Any:
+        return _join(list(items), rows, (*path, key), collation, allocate)
+
     kinds = set(map(type, values))
     if kinds == {dict}:
         _require_same_keys(values, path)
-        return {key: _join([each[key] for each in values], rows, (*path, key), allocate) for key in values[0]}
+        return {key: join_field(key, [each[key] for each in values]) for key in values[0]}
     if kinds == {type(None)}:
         return None
-    if kinds in ({list}, {tuple}) and len(set(map(len, values))) == 1 and all(map(_has_fields, values, rows)):
-        fields = enumerate(zip(*values, strict=True))
-        return type(values[0])(_join(list(each), rows, (*path, index), allocate) for index, each in fields)
+    if kinds in ({list}, {tuple}) and _hold_fields(values, rows, path, collation):
+        return type(values[0])(itertools.starmap(join_field, enumerate(zip(*values, strict=True))))
     if kinds == {np.ndarray} and [each.shape[:1] for each in values] == [(count,) for count in rows]:
         return _concatenate(values, 0, path, allocate)
     # A field that has a None in some rows is a list in their blocks, and an array in the others.
@@ -71,20 +80,34 @@ def _join(values: list[Any], rows: list[int], path: Path, allocate: Allocate) ->
     return tuple(flat) if kinds == {tuple} else list(flat)
 
 
-def _cut(value: Any, rows: int, piece: slice, path: Path) -> Any:
+def _cut(value: Any, rows: int, piece: slice, path: Path, collation: Collation) -> Any:
     if isinstance(value, dict):
-        return {key: _cut(item, rows, piece, (*path, key)) for key, item in value.items()}
-    if isinstance(value, list | tuple) and _has_fields(value, rows):
-        return type(value)(_cut(item, rows, piece, (*path, index)) for index, item in enumerate(value))
+        return {key: _cut(item, rows, piece, (*path, key), collation) for key, item in value.items()}
+    if isinstance(value, list | tuple) and _hold_fields([value], [rows], path, collation):
+        return type(value)(_cut(item, rows, piece, (*path, at), collation) for at, item in enumerate(value))
     if value is None:
         return None
     _require_rows(value, rows, path)
     return value[piece]
 
 
-def _has_fields(value: list[Any] | tuple[Any, ...], rows: int) -> bool:
-    """Whether it is like (images, labels), and not one item for each row."""
-    return len(value) != rows or all(_is_batched(item, rows) for item in value)
+def _hold_fields(values: list[Any], rows: list[int], path: Path, collation: Collation) -> bool:
+    """Whether these lists or tuples are like (images, labels), and not an item for each row."""
+    lengths = [len(value) for value in values]
+    if len(set(lengths)) > 1 or lengths != rows:
+        return len(set(lengths)) == 1
+    if not all(_is_batched(item, rows[0]) for value in values for item in value):
+        return False
+    # They can be read both ways. The default collate makes a list of rows only of text and the like.
+    if collation == "default" or (not path and isinstance(values[0], tuple)):
+        return True
+    if rows[0] == 1:
+        return False
+    raise FieldError(
+        path,
+        f"has {rows[0]} items of length {rows[0]} in a block of {rows[0]} rows, so it is not clear which "
+        "are the rows; use a dict for fields and an array for rows, or choose another number of lanes",
+    )
 
 
 def _is_batched(value: Any, rows: int) -> bool:
@@ -92,7 +115,7 @@ def _is_batched(value: Any, rows: int) -> bool:
         return all(_is_batched(item, rows) for item in value.values())
     if isinstance(value, list | tuple):
         return len(value) == rows or all(_is_batched(item, rows) for item in value)
-    return isinstance(value, np.ndarray) and value.shape[:1] == (rows,)
+    return isinstance(value, np.ndarray) and value.shape[:1] == (rows,) and is_stackable(value.dtype)
 
 
 def _rows_of(value: Any, rows: int, path: Path) -> Sequence[Any]:

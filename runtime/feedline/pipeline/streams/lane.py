@@ -16,7 +16,7 @@ from feedline.pipeline.failures import USER_FAILURES, stage_failure
 from feedline.pipeline.nest import detach, to_plain
 from feedline.pipeline.observer import Observer
 from feedline.pipeline.plan import Plan
-from feedline.pipeline.streams.compose import compose
+from feedline.pipeline.streams.compose import Composer
 from feedline.pipeline.streams.cursors import LaneCursor
 from feedline.pipeline.streams.files import FileFlow
 from feedline.pipeline.streams.flow import Course, Flow, Log, Row
@@ -35,7 +35,7 @@ class Lane:
     ) -> None:
         self._pipeline, self._plan = pipeline, plan
         self._batch = BatchFunction(pipeline) if pipeline.batching else None
-        self._open = compose(pipeline, plan.lanes, plan.reading.repeat)
+        self._open = Composer(plan.lanes, plan.lane_rows).compose(pipeline, plan.reading.repeat)
         self.log = Log(replaying=True)
         self._course = Course(plan.reading.seed, epoch, index, plan.lanes, self.log, passes)
         self._flow: Flow | None = self._open(self._course, start.saved)  # None once it has ended
@@ -70,6 +70,7 @@ class Lane:
         except PipelineError as error:
             self._ahead = error
         if self._ahead is None:
+            self.cursor = self.cursor._replace(mixed=self._flow.mixed())
             self._flow, self.length = None, self.row
 
     def next_block(self, most_stacked: int, observer: Observer | None) -> Block:
@@ -80,9 +81,10 @@ class Lane:
         rows = list(itertools.islice(iter(self._next_row, None), size))
         if self._flow:
             self._moved(len(rows), ended=len(rows) < size)
-        if self._plan.outline.tail == "pad":
-            rows += self._padding(size - len(rows))
-        return self._collate(rows, step, observer) if rows else Block(None, dead=True)
+        real = len(rows)
+        if real < size and self._plan.outline.tail == "pad":
+            rows += self._padding(size - real)
+        return self._collate(rows, real, step, observer) if rows else Block(None, dead=True)
 
     def _next_row(self) -> Row | None:
         ahead, self._ahead = self._ahead, None
@@ -101,19 +103,21 @@ class Lane:
         rows: list[Row] = []
         lane, lanes = self._course.lane, self._plan.lanes
         for other in range(lane, lane + lanes):
-            while len(rows) < count:
-                flow = self._open(replace(self._course, lane=other % lanes, log=Log(replaying=True)), None)
-                if not (more := list(itertools.islice(iter(flow.next, None), count - len(rows)))):
-                    break
-                rows += [replace(row, valid=False) for row in more]
+            course = replace(self._course.aside(), lane=other % lanes)
+            while more := list(
+                itertools.islice(iter(self._open(course, None).next, None), count - len(rows))
+            ):
+                rows += more
+                if len(rows) == count:
+                    return rows
         return rows
 
-    def _collate(self, rows: list[Row], step: int, observer: Observer | None) -> Block:
+    def _collate(self, rows: list[Row], real: int, step: int, observer: Observer | None) -> Block:
         if observer:
             for row in rows:
                 observer.met(row.number, row.where)
             observer.chose([row.number for row in rows])
-        valid = np.array([row.valid for row in rows])
+        valid = np.arange(len(rows)) < real
         if self._batch:
             plan, course = self._plan, self._course
             key = (course.seed, course.epoch, step * plan.batch + course.lane * plan.lane_rows)
@@ -127,11 +131,11 @@ class Lane:
             except USER_FAILURES as error:
                 name = self._pipeline.stage_names[-1]
                 raise stage_failure(error, name, where=f"at {rows[0].where()}") from error
-        return Block(data, None if all(row.valid for row in rows) else valid)
+        return Block(data, None if real == len(rows) else valid)
 
     def _stack(self, most_steps: int, observer: Observer | None) -> Block | None:
         """Many blocks from a reader's columns, with no Python for each row."""
-        files = self._flow.own_upstream if isinstance(self._flow, Laps) else self._flow
+        files = self._flow.upstream if isinstance(self._flow, Laps) else self._flow
         if not (self._stacks and isinstance(files, FileFlow) and self._flow and self._ahead is None):
             return None
         size, mask = self._plan.lane_rows, self._plan.outline.mask

@@ -33,6 +33,9 @@ class OpenLanes:
         self.passes = Passes()
         self._lanes: OrderedDict[object, Lane] = OrderedDict()
 
+    def has(self, key: object) -> bool:
+        return key in self._lanes
+
     def take(self, key: object) -> Lane | None:
         return self._lanes.pop(key, None)
 
@@ -60,7 +63,8 @@ class LaneRun(Run):
         self._key = (info.plan.reading.seed, info.plan.reading.repeat, info.start.epoch, start.lane)
         self._row = info.start.row // info.plan.lanes
         self._skip = _FIRST_SKIP
-        self._arrived = False
+        self._arrived = self._skipped = False
+        self.opens = not lanes.has(self._key)
 
     def catch_up(self, deadline: float) -> bool:
         if self._arrived:
@@ -69,13 +73,15 @@ class LaneRun(Run):
         while lane.row < self._row and lane.length is None:
             began = time.monotonic()
             lane.skip(min(self._skip, self._row - lane.row))
-            now = time.monotonic()
+            now, self._skipped = time.monotonic(), True
             self._skip *= 2 if now - began < _QUICK_SKIP_SECONDS else 1
             if now > deadline and lane.row < self._row and lane.length is None:
                 self._news.reach = lane.row
                 self._news.cursors.append((lane.row, str(lane.cursor)))
                 return False
         self._arrived = True
+        if self._skipped:
+            self._news.cursors.append((lane.row, str(lane.cursor)))
         if not self.steps:
             lane.look_ahead()
             self._report(lane)
@@ -129,7 +135,7 @@ class LaneRun(Run):
         news = self._news
         news.cursors.append((lane.row, str(lane.cursor)))
         news.reach, news.length = lane.row + (lane.length is None), lane.length
-        if lane.length is not None:
-            news.witnesses = lane.log.witnesses
+        news.witnesses |= lane.log.witnesses
+        lane.log.witnesses.clear()
         # Room for this epoch's lanes and the next one's.
         self._lanes.keep(self._key, lane, 2 * self.info.plan.lanes)

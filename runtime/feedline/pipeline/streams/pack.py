@@ -23,7 +23,7 @@ class Pack(Downstream):
 
     def __init__(self, upstream: Opener, packing: Packing, course: Course, saved: Saved) -> None:
         self._before, self._made, used, expected = saved or _START
-        self.upstream = upstream(course, self._before)
+        self._draw_on(upstream(course, self._before))
         self._packing, self._course = packing, course
         self._document: Row | None = None
         self._tokens: NDArray[np.int32] = np.empty(0, np.int32)
@@ -51,8 +51,8 @@ class Pack(Downstream):
         key = (course.seed, course.epoch, course.lane, self._made, FOR_PACK)
         self._made += 1
         value = {"tokens": tokens, "segment_ids": segment_ids, "positions": positions}
-        first, valid = documents[0], any(document.valid for document in documents)
-        return course.passed(self._packing.name, Row(value, key, first.number, first.where, valid))
+        first = documents[0]
+        return course.passed(self._packing.name, Row(value, key, first.number, first.where, first.origin))
 
     def save(self) -> Saved:
         if self._used < len(self._tokens):
@@ -64,7 +64,9 @@ class Pack(Downstream):
 
     def _open_next(self) -> bool:
         """Find the next document that has tokens."""
+        search = self._search(self._packing.name)
         while True:
+            next(search)
             self._before = self.upstream.save()
             self._document = document = self.upstream.next()
             if document is None:

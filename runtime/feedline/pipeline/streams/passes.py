@@ -1,7 +1,7 @@
-"""One iteration over a shard of the user's, which lanes in one process can share."""
+"""Iterations over shards of the user's, which lanes in one process can share."""
 
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,9 +10,17 @@ from feedline.pipeline.generated import Generated
 from feedline.pipeline.meter import size_of
 from feedline.pipeline.seeding import seed_generators
 
-_MOST_HELD_RECORDS = 1 << 14
-_MOST_HELD_BYTES = 64 << 20
+# Beyond the shuffle windows' own records.
+_MOST_HELD_RECORDS = 1 << 15
+_MOST_HELD_BYTES = 128 << 20
 _END = object()
+
+
+class Shard(NamedTuple):
+    source: Generated
+    seed: int
+    epoch: int
+    number: int
 
 
 class Taken(NamedTuple):
@@ -22,41 +30,21 @@ class Taken(NamedTuple):
 
 
 class Pass:
-    """It holds the latest records that it went past, for the lanes that they belong to."""
-
-    def __init__(self, source: Generated, key: tuple[int, int, int], shared: bool) -> None:
-        self.key = key  # seed, epoch, shard
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
         self.position = 0
         self.digest = 0
-        self._source = source
-        self._shared = shared
-        self._records: Iterator[Any] | None = None
-        self._held: OrderedDict[int, tuple[Taken, int]] = OrderedDict()
-        self._held_bytes = 0
         self.broken = False
+        self._records: Iterator[Any] | None = None
 
-    def can_give(self, index: int) -> bool:
-        return index in self._held or (index >= self.position and not self.broken)
-
-    def take(self, index: int) -> Taken | None:
-        """None if the shard ends before it."""
-        if index in self._held:
-            return self._release(index)
-        while taken := self._advance():
-            if self.position > index:
-                return taken
-            if self._shared:
-                self._hold(self.position - 1, taken)
-        return None
-
-    def _advance(self) -> Taken | None:
+    def advance(self) -> Taken | None:
+        source, seed, epoch, number = self.shard
         self.broken = True  # a generator that has raised looks as if it had ended
         # By shard and not by lane, so that all who share a shard see the same records.
-        if not self._source.pure:
-            seed_generators((*self.key, self.position))
+        if not source.pure:
+            seed_generators((seed, epoch, number, self.position))
         if self._records is None:
-            _, epoch, shard = self.key
-            self._records = iter(self._source.read(self._source.shards[shard], epoch))
+            self._records = iter(source.read(source.shards[number], epoch))
         value = next(self._records, _END)
         self.broken = False
         if value is _END:
@@ -65,30 +53,44 @@ class Pass:
         self.position, self.digest = self.position + 1, digest(value, self.digest)
         return Taken(value, self.digest)
 
-    def _hold(self, index: int, taken: Taken) -> None:
-        self._held[index] = taken, size_of(taken.value)
-        self._held_bytes += self._held[index][1]
-        while len(self._held) > _MOST_HELD_RECORDS or self._held_bytes > _MOST_HELD_BYTES:
-            self._release(next(iter(self._held)))
-
-    def _release(self, index: int) -> Taken:
-        taken, size = self._held.pop(index)
-        self._held_bytes -= size
-        return taken
-
 
 class Passes:
-    """Those that one reader's lanes have open. Without it, 64 lanes would read a lone shard 64 times."""
+    """One reader's passes over shared shards, with the latest records that they went past.
+
+    Without it, 64 lanes in one process would read a lone shard 64 times.
+    """
 
     def __init__(self) -> None:
-        self._open = defaultdict[int, weakref.WeakSet[Pass]](weakref.WeakSet)
+        self._open = weakref.WeakSet[Pass]()
+        self._held: OrderedDict[tuple[Shard, int], tuple[Taken, int]] = OrderedDict()
+        self._held_bytes = 0
 
-    def find(self, source: Generated, key: tuple[int, int, int], index: int, shared: bool) -> Pass:
+    def find(self, shard: Shard, index: int) -> Pass:
         """The pass that gets to record `index` soonest."""
-        if not shared:
-            return Pass(source, key, shared)
-        known = self._open[id(source)]
-        usable = [each for each in known if each.key == key and each.can_give(index)]
-        best = max(usable, key=lambda each: each.position, default=None) or Pass(source, key, shared)
-        known.add(best)
+        usable = [
+            each for each in self._open if each.shard == shard and each.position <= index and not each.broken
+        ]
+        best = max(usable, key=lambda each: each.position, default=None) or Pass(shard)
+        self._open.add(best)
         return best
+
+    def latest(self, shard: Shard) -> Pass | None:
+        return max(
+            (each for each in self._open if each.shard == shard), key=lambda each: each.position, default=None
+        )
+
+    def hold(self, shard: Shard, index: int, taken: Taken, at_least: int) -> None:
+        """`at_least` so many records are kept, whatever their size."""
+        self.release(shard, index)
+        size = size_of(taken.value)
+        self._held[shard, index] = taken, size
+        self._held_bytes += size
+        while len(self._held) > at_least and (
+            len(self._held) > at_least + _MOST_HELD_RECORDS or self._held_bytes > _MOST_HELD_BYTES
+        ):
+            self.release(*next(iter(self._held)))
+
+    def release(self, shard: Shard, index: int) -> Taken | None:
+        taken, size = self._held.pop((shard, index), (None, 0))
+        self._held_bytes -= size
+        return taken

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.pipeline.arguments import MAX_COUNT
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.keys import lane_rotation
 from feedline.pipeline.mixture import Mixture
@@ -26,6 +27,7 @@ class PositionFlow(Flow):
     def __init__(self, pipeline: Pipeline, rows: int, course: Course, saved: Saved) -> None:
         self._pipeline, self._course = pipeline, course
         self._function = RecordFunction(pipeline)
+        self.endless = rows == MAX_COUNT
         self._skips = pipeline.skips
         self._turn: int = saved or 0
         whole, extra = divmod(rows, course.lanes)
@@ -40,8 +42,14 @@ class PositionFlow(Flow):
             self._turn += 1
             if type(value) is not Bad:
                 where = functools.partial(_where, self._function, record)
-                return Row(value, (course.seed, course.epoch, record, draw), record, where)
-            course.log.skipped(value.skip)
+                return Row(
+                    value,
+                    (course.seed, course.epoch, record, draw),
+                    record,
+                    where,
+                    self._function.origin(record, course.epoch),
+                )
+            course.skipped(value.skip)
         return None
 
     def save(self) -> Saved:

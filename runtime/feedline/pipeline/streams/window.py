@@ -1,7 +1,7 @@
 """A shuffle of rows that have already been computed."""
 
 from feedline.pipeline.digest import digest
-from feedline.pipeline.keys import window_order
+from feedline.pipeline.keys import first_window, window_order
 from feedline.pipeline.streams.flow import Course, Downstream, Opener, Row, Saved
 
 _START: Saved = (None, 0, 0, 0)
@@ -12,7 +12,7 @@ class Window(Downstream):
 
     def __init__(self, upstream: Opener, size: int, course: Course, saved: Saved) -> None:
         self._before, self._number, given, expected = saved or _START
-        self.upstream = upstream(course, self._before)
+        self._draw_on(upstream(course, self._before))
         self._size, self._course = size, course
         self._rows: list[Row] = []  # the next one is last
         self._given = self._digest = 0
@@ -43,8 +43,12 @@ class Window(Downstream):
     def _fill(self) -> None:
         course, rows = self._course, list[Row]()
         self._given = self._digest = 0
-        while len(rows) < self._size and (row := self.upstream.next()):
+        key = (course.seed, course.epoch, course.lane, self._number)
+        size = self._size if self._number else first_window(self._size, key)
+        while len(rows) < size and (row := self.upstream.next()):
             rows.append(row)
             self._digest = digest(row.value, self._digest)
-        order = window_order(len(rows), (course.seed, course.epoch, course.lane, self._number))
-        self._rows = [rows[index] for index in order.tolist()]
+        self._rows = [rows[index] for index in window_order(len(rows), key).tolist()]
+        # Above laps, an epoch's rows all come before the next one's, so that a mix can tell when it is over.
+        if self.endless and not any(row.origin.part for row in rows):
+            self._rows.sort(key=lambda row: -row.origin.epoch)
