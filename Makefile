@@ -40,6 +40,7 @@ bench: .venv/installed ## Measure delivery, start-up, memory, stalls and the cos
 	@$(DEV) python -m benchmarks.overhead
 	@$(DEV) python -m benchmarks.stall
 	@$(DEV) python -m benchmarks.files
+	@$(DEV) python -m benchmarks.tfdata
 
 bench-gpu: .venv/installed ## Measure copies to an NVIDIA GPU, and the stall beside PyTorch's loader
 	@$(DEV) python -m pip install --quiet --disable-pip-version-check --editable '.[cuda]'

@@ -139,7 +139,7 @@ def test_ranks_notice_when_a_lane_is_not_as_long_as_it_was(service, background, 
 
     assert [len(rank.result()) for rank in [background(read, rank) for rank in range(2)]] == [4, 4]
     path.write_text("1 2 3 4 5 6 7 8 9 10 11 12")
-    with pytest.raises(fl.PipelineError, match=r"replays differently.*had 8 rows"):
+    with pytest.raises(fl.PipelineError, match=r"replays differently.*has 8 rows in one run"):
         read(0)
 
 

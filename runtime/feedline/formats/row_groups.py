@@ -85,7 +85,7 @@ class ParquetShards(Shards):
         # Writers often give an empty file no columns, or no types.
         tables = [(file, schema) for file, (rows, schema) in zip(files, summaries, strict=True) if rows]
         self._names: list[str] = columns or (tables[0][1].names if tables else [])
-        types = _common_types(tables, self._names, exactly=columns is None)
+        self._types = types = _common_types(tables, self._names, exactly=columns is None)
         if tables:
             require_columns(tables[0][0], list(fill), self._names, ConfigError)
         self._fill = {name: _scalar(name, fill[name], types[name]) for name in fill if name in types}
@@ -116,6 +116,8 @@ class ParquetShards(Shards):
 
     def _column(self, batch: Any, name: str) -> Array:
         array = batch.column(name)
+        if array.type != self._types[name] and _lacks_a_type(array.type) and self._types[name] is not None:
+            array = array.cast(self._types[name])
         if array.null_count and name in self._fill:
             array = array.cast(self._fill[name].type).fill_null(self._fill[name])
         return to_column(array)
@@ -221,11 +223,28 @@ def _common_types(tables: list[tuple[File, Any]], names: list[str], exactly: boo
                 raise DataError(f"{file.name}: column {name!r} {error}") from None
             if not pa.types.is_null(kind):
                 other, _, expected = first.setdefault(name, (file, kind, described))
-                if described != expected:
+                if described != expected and (merged := _merged(first[name][1], kind)):
+                    first[name] = other, merged, describe(merged)
+                elif described != expected:
                     raise DataError(
                         f"column {name!r} is {expected} in {other.name}, but {described} in {file.name}"
                     )
     return {name: first[name][1] if name in first else None for name in names}
+
+
+def _lacks_a_type(kind: Any) -> bool:
+    """As a column of lists does that are all empty."""
+    return pa.types.is_null(kind) or any(_lacks_a_type(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _merged(one: Any, other: Any) -> Any:
+    """The type that fills in what either lacks, if they differ in nothing else."""
+    if not (_lacks_a_type(one) or _lacks_a_type(other)):
+        return None
+    try:
+        return pa.unify_schemas([pa.schema([("", kind)]) for kind in (one, other)]).field(0).type
+    except pa.ArrowException:
+        return None
 
 
 def _scalar(name: str, value: Any, kind: Any) -> Any:

@@ -116,6 +116,9 @@ class _FileShards(Shards):
         self.format = format
         self.files = files
 
+    def can_enter(self, shard: int) -> bool:
+        return self.format.is_plain(self.files[shard])
+
     def fingerprint(self) -> Fingerprint:
         return self._fingerprint
 
@@ -159,8 +162,12 @@ class _Measured(_FileShards):
     def read(self, piece: Piece, mark: Mark | None) -> Generator[Slab, None, None]:
         file = self.files[piece.shard]
         if piece.start < piece.stop:
-            by_range = self.format.finds_records and self.format.is_plain(file)
-            yield from (self._by_range if by_range else self._by_dealing)(file, piece, mark)
+            yield from (self._by_range if self.can_enter(piece.shard) else self._by_dealing)(
+                file, piece, mark
+            )
+
+    def can_enter(self, shard: int) -> bool:
+        return self.format.finds_records and super().can_enter(shard)
 
     def _choose_stripes(self) -> int:
         if not self.format.finds_records:

@@ -3,6 +3,7 @@ import decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
@@ -116,3 +117,15 @@ def test_long_strings_in_a_dictionary_do_not_make_a_large_slab(write):
     path = write("a.parquet", parquet_of({"s": ["x" * 10_000] * 2000}))
     slab = next(shards_of(fl.read_parquet(path)).read(Piece(0, 0, 2000), None))
     assert len(slab) * 10_000 <= row_groups._SLAB_BYTES
+
+
+def test_lists_that_are_all_empty_in_one_file_take_the_other_files_type(tmp_path):
+    for name, lists in {"a": [[], []], "b": [[1], [2, 3]], "c": [[]]}.items():
+        pq.write_table(pa.table({"ids": lists}), tmp_path / f"{name}.parquet")
+    rows = [row["ids"] for row in fl.Loader(fl.read_parquet(tmp_path))]
+    assert [row.tolist() for row in rows] == [[], [], [1], [2, 3], []]
+    assert {row.dtype.name for row in rows} == {"int64"}
+
+    pq.write_table(pa.table({"ids": [["text"]]}), tmp_path / "d.parquet")
+    with pytest.raises(fl.DataError, match=r"list<int64>.*list<string> in .*d\.parquet"):
+        fl.read_parquet(tmp_path)

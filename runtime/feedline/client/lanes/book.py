@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from feedline.errors import PipelineError, StateError
+from feedline.errors import StateError
 from feedline.pipeline.arguments import MAX_COUNT
 from feedline.pipeline.block import News
 from feedline.pipeline.plan import Plan, Position
@@ -179,13 +179,8 @@ def _require_unread(edit: Edit, index: int, news: News) -> None:
 
 
 def _require_agreement(index: int, lane: _Lane, news: News, witnesses: dict[str, int]) -> None:
-    error: PipelineError | None = None
-    if news.length is not None and (news.length < lane.reach or lane.length not in (None, news.length)):
-        before = f"{lane.reach} or more" if lane.length is None else lane.length
-        error = diverged(index, f"it had {before} rows, and now has {news.length}")
-    elif lane.length is not None and news.reach > lane.length:
-        error = diverged(index, f"it had {lane.length} rows, and now has more")
-    elif any(witnesses.get(shard, digest) != digest for shard, digest in news.witnesses.items()):
-        error = diverged(index, "a shard gave it other records than it gave a lane that shares the shard")
-    if error:
-        raise error
+    lengths = [length for length in (lane.length, news.length) if length is not None]
+    if lengths and min(lengths) < max(lane.reach, news.reach, *lengths):
+        raise diverged(index, f"it has {min(lengths)} rows in one run, and more in another")
+    if any(witnesses.get(shard, digest) != digest for shard, digest in news.witnesses.items()):
+        raise diverged(index, "a shard gave it other records than it gave a lane that shares the shard")
