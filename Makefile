@@ -3,10 +3,10 @@ PYTHON ?= python3
 
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: help demo cluster-demo test lint format generate bench bench-gpu
+.PHONY: help demo cluster-demo test lint format generate bench bench-operator bench-gpu
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' Makefile
 
 demo: .venv-demo/installed ## Train on two hosts from two workers, and kill a worker on the way
 	@.venv-demo/bin/python examples/digits/demo.py
@@ -33,7 +33,7 @@ generate: .venv/installed ## Rewrite the protobuf modules, CRDs, manifests and A
 	$(DEV) hack/generate-protos
 	$(DEV) hack/generate-manifests
 
-bench: .venv/installed ## Measure delivery, start-up, memory, stalls and the cost of watching
+bench: .venv/installed ## Measure delivery, start-up, memory, stalls, watching, files and tf.data
 	@$(DEV) python -m benchmarks.delivery
 	@$(DEV) python -m benchmarks.startup
 	@$(DEV) python -m benchmarks.memory
@@ -41,6 +41,9 @@ bench: .venv/installed ## Measure delivery, start-up, memory, stalls and the cos
 	@$(DEV) python -m benchmarks.stall
 	@$(DEV) python -m benchmarks.files
 	@$(DEV) python -m benchmarks.tfdata
+
+bench-operator: .venv/installed ## Measure the operator with 500 resources on a real API server
+	@$(DEV) hack/cluster run python -m benchmarks.operator_scale
 
 bench-gpu: .venv/installed ## Measure copies to an NVIDIA GPU, and the stall beside PyTorch's loader
 	@$(DEV) python -m pip install --quiet --disable-pip-version-check --editable '.[cuda]'

@@ -1,6 +1,5 @@
 """Delivery from one worker process to one reader, beside raw TCP, raw TLS and memcpy in the same run."""
 
-import argparse
 import itertools
 import statistics
 import tempfile
@@ -82,11 +81,7 @@ def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1.0, help="the length of one measurement")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="run the cases whose name holds this")
-    options = parser.parse_args()
+    options = harness.timing_options(__doc__, seconds=1.0, rounds=5)
     cases = [case for case in CASES if options.only in case.name]
     columns = ["Step", "Feedline", "Limit", "Ratio", "Target"]
     harness.print_table("Delivery", columns, rows(cases, options.seconds, options.rounds))

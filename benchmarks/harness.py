@@ -1,5 +1,6 @@
 """What every benchmark shares: timing, and a table that says which targets were met."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -14,6 +15,14 @@ import feedline as fl
 PAGE = 4096
 
 Measurement = Callable[[], float]
+
+
+def timing_options(description: str | None, seconds: float, rounds: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--seconds", type=float, default=seconds, help="the length of one measurement")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    return parser.parse_args()
 
 
 def local_service(workers: int = 1) -> fl.LocalService:

@@ -1,6 +1,5 @@
 """What the cost model and a capture take from throughput, against a worker with neither."""
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -91,11 +90,7 @@ def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=0.5, help="the length of one measurement")
-    parser.add_argument("--rounds", type=int, default=16)
-    parser.add_argument("--only", default="", help="run the cases whose name holds this")
-    options = parser.parse_args()
+    options = harness.timing_options(__doc__, seconds=0.5, rounds=16)
     cases = [case for case in CASES if options.only in case.name]
     columns = ["Step", "Lost to the cost model", "Target", "Lost during a capture", "Target"]
     harness.print_table("Cost of watching", columns, rows(cases, options.seconds, options.rounds))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import feedline as fl
-from tests.support import pipelines
+from tests.support import pipelines, streams
 from tests.support.servers import feedline
 
 CPU = torch.device("cpu")
@@ -15,7 +15,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def service():
-    with fl.LocalService(pipelines.entrypoints("varied", "counting"), workers=1) as service:
+    offered = pipelines.entrypoints("varied", "counting") | {"streamed": "tests.support.streams:streamed"}
+    with fl.LocalService(offered, workers=1) as service:
         yield service
 
 
@@ -32,6 +33,23 @@ def test_numbers_arrive_as_tensors_and_the_rest_stays(service, name):
     if name != "meta":
         assert batch["bfloat16"].float().tolist() == plain["bfloat16"].astype(np.float32).tolist()
         assert batch["strided"].tolist() == plain["strided"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tail"), [([40, 9], "pad"), ([40, 9], "keep"), ([40, 9], "drop"), ([0], "pad")]
+)
+def test_a_streams_ends_marks_and_skips_survive_the_way_to_a_device(service, sizes, tail):
+    def read(loader):
+        epochs = [
+            [(s.index, s.data["id"].tolist(), s.valid.tolist()) for s in loader.steps()] for _ in range(3)
+        ]
+        return epochs, loader.epoch, loader.stats()["skipped"]
+
+    params = {"kind": "skipping", "sizes": sizes, "tail": tail}
+    expected = read(fl.Loader(streams.streamed(**params)))
+    assert read(fl.Loader(streams.streamed(**params), device=CPU)) == expected
+    with fl.Loader("streamed", service=service.address, params=params, device=CPU) as loader:
+        assert read(loader) == expected
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")

@@ -1,7 +1,7 @@
 """The pipeline that users describe. Building one reads no record."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -10,14 +10,13 @@ from numpy.typing import ArrayLike
 
 from feedline.devices.lookup import find_device, local_name
 from feedline.errors import ConfigError
-from feedline.pipeline.arguments import MAX_COUNT, nearest, require_choice, whole_number
-from feedline.pipeline.fingerprint import Fingerprint
+from feedline.pipeline.arguments import nearest, require_choice, whole_number
 from feedline.pipeline.generated import Generated
-from feedline.pipeline.keys import ORDER_VERSION
 from feedline.pipeline.mixture import Mixture
 from feedline.pipeline.observer import COLLATE
 from feedline.pipeline.order import Order, Sampler
-from feedline.pipeline.plan import MAX_LANES, Collation, Outline, Tail
+from feedline.pipeline.outlining import outline_of
+from feedline.pipeline.plan import MAX_LANES, Outline, Tail
 from feedline.pipeline.shards import Shards
 from feedline.pipeline.skipping import MAX_ERRORS, OnError, skip_limit
 from feedline.pipeline.sources import Source
@@ -230,28 +229,8 @@ class Pipeline:
             if stage.gpu:
                 find_device(stage.gpu)
 
-    def identity(self) -> Fingerprint:
-        """The whole fingerprint, as a mix needs it of its sources."""
-        outline = Outline(self._fingerprint(), 0, None, "keep", None, phases=self._phases())
-        return {part: value for part, value in outline.order_until(MAX_COUNT).items() if part != "version"}
-
     def outline(self) -> Outline:
-        batching, order = self.batching or Batching(0, "keep", None, None, 1), self._fingerprint()
-        lanes = 0 if self.indexed else batching.lanes
-        if lanes:
-            order |= {
-                "lanes": lanes,
-                "batch size": batching.size or None,
-                "drops the tail": batching.tail == "drop",
-            }
-        collation: Collation = "default"
-        if batching.collate or self.batch_stages:
-            listed = batching.collate and batching.collate.function is list and not self.batch_stages
-            collation = "list" if listed else "custom"
-        rows, size = 0 if lanes else self.order.rows, batching.size or None
-        return Outline(
-            order, rows, size, batching.tail, batching.mask, lanes, collation, self.skips, self._phases()
-        )
+        return outline_of(self)
 
     def __repr__(self) -> str:
         names = [self.source.name]
@@ -268,24 +247,6 @@ class Pipeline:
     @property
     def _parts(self) -> Iterable["Pipeline"]:
         return self.source.parts.values() if isinstance(self.source, Mixture) else ()
-
-    def _phases(self) -> tuple[tuple[int, Fingerprint], ...]:
-        return tuple(self.source.phases()) if isinstance(self.source, Mixture) else ()
-
-    def _fingerprint(self) -> dict[str, str | int | bool | None]:
-        source = self.source
-        parts: Mapping[str, str | int | bool | None] = {}
-        if isinstance(source, Source):
-            parts = self.order.fingerprint()
-        elif not isinstance(source, Mixture):
-            parts = {
-                "shuffle": self.order.shuffled,
-                "shuffle window": (self.shuffling.window or "default") if self.shuffling else None,
-            }
-        fingerprint = {"version": ORDER_VERSION, **parts, **source.fingerprint()}
-        # Without the suffix that tells namesakes apart, which a new map could change.
-        counting = [stage.name.partition("#")[0] for stage in self.record_stages if not is_one_for_one(stage)]
-        return fingerprint | ({"stages that change the count": ", ".join(counting)} if counting else {})
 
     def _then(self, stage: Stage) -> "Pipeline":
         if namesakes := sum(name.partition("#")[0] == stage.name for name in self.stage_names):

@@ -35,16 +35,6 @@ class Mixture:
     def fingerprint(self) -> Fingerprint:
         return {"mix until": self.until}
 
-    def phases(self) -> list[tuple[int, Fingerprint]]:
-        """What each part of the schedule adds to the fingerprint, from its first row on."""
-        phases: list[tuple[int, Fingerprint]] = []
-        for phase in self.schedule.phases:
-            facts: dict[str, str | int | bool | None] = {f"weights from row {phase.start}": str(phase)}
-            for name in phase.names:
-                facts |= {f"{name}: {part}": value for part, value in self.parts[name].identity().items()}
-            phases.append((phase.start, facts))
-        return phases
-
     def _ends_after(self, rows: int) -> bool:
         if self.until == "first":
             counts = self.schedule.counts(rows + 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from feedline.client.feed import LocalFeed, detached
 from feedline.client.lanes.book import Book
-from feedline.client.lanes.loom import Loom
+from feedline.client.lanes.loom import PROBED_STEPS, Loom
 from feedline.client.peers import MAX_RUN_STEPS
 from feedline.errors import FeedlineError
 from feedline.pipeline.block import Block
@@ -18,9 +18,6 @@ from feedline.wire.buffers import BufferPool
 from feedline.wire.layout import Chunk
 
 log = logging.getLogger("feedline")
-
-PROBED_STEPS = 64
-"""How far ahead to look into another rank's lane at a time."""
 
 
 class InProcessLanes(LocalFeed):
@@ -59,7 +56,9 @@ class InProcessLanes(LocalFeed):
 
     def _compute(self, loom: Loom) -> None:
         if lacking := loom.lacking():
-            all(self._run(loom, lane, loom.strands[lane].received, MAX_RUN_STEPS) for lane in lacking)
+            for lane in lacking:
+                if not self._run(loom, lane, loom.strands[lane].received, MAX_RUN_STEPS):
+                    break
             return
         if not self._warned:
             self._warned = True
@@ -67,7 +66,9 @@ class InProcessLanes(LocalFeed):
                 "to end the epoch with the other ranks, Feedline runs their lanes here too, which is slow; "
                 "with a service, they would tell us"
             )
-        all(self._run(loom, lane, loom.step + PROBED_STEPS, 0) for lane in loom.unknown_lanes())
+        for lane in loom.unknown_lanes():
+            if not self._run(loom, lane, loom.step + PROBED_STEPS, 0):
+                break
 
     def _run(self, loom: Loom, lane: int, step: int, steps: int) -> bool:
         """One block, which may hold many steps. Returns whether it went well."""

@@ -10,6 +10,9 @@ from feedline.pipeline.block import Block, News
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.skipping import Skip
 
+PROBED_STEPS = 64
+"""How far ahead to look into another rank's lane at a time."""
+
 _MOST_SINGLE_STEPS = 256
 
 

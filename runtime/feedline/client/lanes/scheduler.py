@@ -4,13 +4,13 @@ A lane stays with one peer, where it is open, since moving it costs a replay. It
 draining or silent, or has more than its share. Of two peers that were asked, the first to answer keeps it.
 """
 
-import statistics
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from feedline.client.lanes.balance import Loads, balance
 from feedline.client.lanes.book import Book
-from feedline.client.lanes.in_process import PROBED_STEPS
-from feedline.client.lanes.loom import Loom, Strand
+from feedline.client.lanes.duties import Duty, LanePeer, LaneRequest
+from feedline.client.lanes.loom import Loom
 from feedline.client.lanes.weft import Weft
 from feedline.client.peers import (
     CRASHES_BEFORE_ERROR,
@@ -18,9 +18,7 @@ from feedline.client.peers import (
     MAX_RUN_STEPS,
     RUN_SECONDS,
     Key,
-    Peer,
     Pool,
-    Request,
     blend,
 )
 from feedline.errors import FeedlineError, ProtocolError
@@ -39,54 +37,6 @@ _LEAST_STEPS_AHEAD = 16
 # No step is whole until each lane has had its turn, so long runs at once would starve the trainer.
 _RUN_GROWTH = 3
 _BALANCE_SECONDS = 0.25
-# A lane that is slow by itself makes every peer look slow in turn.
-_SETTLE_SECONDS = 10.0
-_SPEED_MEMORY_SECONDS = 30.0
-
-
-@dataclass(eq=False)
-class _Duty:
-    """One lane of one epoch. With no `strand` it is another rank's, which is run only for news."""
-
-    loom: Loom
-    lane: int
-    strand: Strand | None
-    requests: list["LaneRequest"] = field(default_factory=list)
-    home: "Peer[LaneRequest] | None" = None
-    open_at: "Peer[LaneRequest] | None" = None
-    run_steps: int = 1
-    settles_at: float = 0.0
-    losses: int = 0
-    suspect_until: int = 0  # the step at which a run that lost its peer would have ended
-    crashes: int = 0
-
-    @property
-    def received(self) -> int:
-        return self.strand.received if self.strand else self.loom.step + PROBED_STEPS
-
-    @property
-    def asked(self) -> int:
-        return self.requests[-1].end if self.requests else self.received
-
-    @property
-    def wanted(self) -> bool:
-        return not self.loom.over and (self.strand is None or self.strand.wants_more)
-
-
-@dataclass(eq=False, kw_only=True)
-class LaneRequest(Request):
-    peer: "Peer[LaneRequest]"
-    duty: _Duty
-    next: int
-    end: int
-
-    @property
-    def useful(self) -> bool:
-        return self.duty.wanted and self in self.duty.requests
-
-    @property
-    def due(self) -> Position:
-        return Position(self.start.epoch, self.next * self.duty.loom.plan.batch)
 
 
 @dataclass(eq=False)
@@ -103,7 +53,7 @@ class LaneScheduler(Pool[Key, LaneRequest]):
         super().__init__(byte_budget)
         self._book, self._lanes = book, lanes
         self._looms: list[Loom] = []  # the trainer's epoch, and perhaps the next
-        self._duties: list[_Duty] = []
+        self._duties: list[Duty] = []
         self._cuts: deque[Cut] = deque()
         self._taken = 0  # the trainer's step
         self._block_bytes: float | None = None
@@ -248,9 +198,10 @@ class LaneScheduler(Pool[Key, LaneRequest]):
         if not (self._looms and room):
             return []
         self._update_duties(now)
-        loads = Counter(duty.home for duty in self._duties)
+        loads: Loads = Counter(duty.home for duty in self._duties)
         if now - self._balanced_at > _BALANCE_SECONDS:
-            self._balance(healthy, loads, now)
+            self._balanced_at = now
+            balance(self._duties, healthy, loads, now)
         full = {peer for peer in healthy if len(peer.requests) == _REQUESTS_PER_PEER}
         duties = [duty for duty in self._duties if duty.home not in full]
         asked = []
@@ -264,7 +215,7 @@ class LaneScheduler(Pool[Key, LaneRequest]):
     def _begin(self, plan: Plan, position: Position) -> None:
         loom = Loom(plan, self._book, position)
         self._looms.append(loom)
-        self._duties += [_Duty(loom, lane, strand) for lane, strand in loom.strands.items()]
+        self._duties += [Duty(loom, lane, strand) for lane, strand in loom.strands.items()]
 
     def _update_duties(self, now: float) -> None:
         loom = self._looms[0]
@@ -282,13 +233,13 @@ class LaneScheduler(Pool[Key, LaneRequest]):
         if self._starved and now - self._starved[1] >= NEWS_PATIENCE_SECONDS * (not self.probing):
             self.probing = True
             busy = {duty.lane for duty in self._duties if duty.loom is loom}
-            self._duties += [_Duty(loom, lane, None) for lane in unknown if lane not in busy]
+            self._duties += [Duty(loom, lane, None) for lane in unknown if lane not in busy]
 
     def _consider(
         self,
-        duty: _Duty,
-        healthy: list[Peer[LaneRequest]],
-        loads: Counter[Peer[LaneRequest] | None],
+        duty: Duty,
+        healthy: list[LanePeer],
+        loads: Loads,
         now: float,
     ) -> LaneRequest | None:
         holders = {request.peer for request in duty.requests}
@@ -331,7 +282,7 @@ class LaneScheduler(Pool[Key, LaneRequest]):
         duty.requests.append(request)
         return request
 
-    def _run_length(self, duty: _Duty) -> int:
+    def _run_length(self, duty: Duty) -> int:
         most_bytes = min(BLOCK_BYTES, self._byte_budget / _RUNS_AHEAD / self._lanes)
         return max(1, min(duty.run_steps, int(most_bytes / (self._block_bytes or most_bytes))))
 
@@ -344,32 +295,3 @@ class LaneScheduler(Pool[Key, LaneRequest]):
         if loom is first:
             return self._taken + ahead
         return ahead - max(0, self._book.extent(first.plan, first.epoch).steps - self._taken)
-
-    def _balance(
-        self, peers: list[Peer[LaneRequest]], loads: Counter[Peer[LaneRequest] | None], now: float
-    ) -> None:
-        self._balanced_at = now
-        costs = _relative_costs(peers, now)
-        for _ in self._duties:
-            busiest = max(peers, key=lambda peer: loads[peer] * costs[peer])
-            idlest = min(peers, key=lambda peer: (loads[peer] + 1) * costs[peer])
-            if (loads[idlest] + 1) * costs[idlest] >= loads[busiest] * costs[busiest]:
-                return
-            for_speed = loads[idlest] + 1 >= loads[busiest]
-            movable = (each for each in self._duties if each.home is busiest and each.settles_at <= now)
-            if (duty := next(movable, None)) is None:
-                return
-            duty.home, duty.settles_at = idlest, now + _SETTLE_SECONDS * for_speed
-            loads[busiest] -= 1
-            loads[idlest] += 1
-
-
-def _relative_costs(peers: list[Peer[LaneRequest]], now: float) -> dict[Peer[LaneRequest], float]:
-    """1 for all but the plainly slow, so that noise moves no lane."""
-    timed = {
-        peer: peer.seconds_per_step
-        for peer in peers
-        if peer.seconds_per_step and now - peer.heard < _SPEED_MEMORY_SECONDS
-    }
-    usual = statistics.median_low(timed.values()) if timed else 1.0
-    return {peer: ratio if (ratio := timed.get(peer, usual) / usual) > 2 else 1.0 for peer in peers}
