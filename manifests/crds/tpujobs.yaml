@@ -448,7 +448,8 @@ spec:
                 type: integer
               disruptions:
                 default: 0
-                description: The restarts after a pod was preempted, evicted, deleted or lost, which do not.
+                description: The restarts after a preemption, an eviction, a deletion or the loss of a node, which
+                  do not.
                 type: integer
               firstFailure:
                 description: The first host to fail in the first attempt that failed.

@@ -3,13 +3,15 @@
 import importlib.util
 import json
 import os
+import subprocess
 import sys
-from contextlib import contextmanager, suppress
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from tests.cluster.kubectl import CommandError, eventually
+from tests.cluster.kubectl import PATIENCE
 
 # Says who it is, then waits to be told an exit code. On SIGTERM it exits with 0, as if it had saved.
 PUPPET = """
@@ -42,13 +44,35 @@ class Gang:
     def wait_for(self, reason, saying="", type_="Running"):
         return self.kube.wait_for(self.target, type_, reason, saying)
 
-    def wait_for_state(self, state, attempt):
-        def probe():
-            status = self.status
-            assert status.get("state") in (state, None) or "completionTime" not in status, status
-            return (status.get("state"), status.get("attempt")) == (state, attempt) and status
+    def wait_for_state(self, state, attempt, patience=PATIENCE):
+        """Watches, since to start kubectl again and again would take a core from the hosts."""
+        status = None
+        for line in self._follow(
+            "get", self.target, "--watch", '--output=jsonpath={.status}{"\\n"}', patience=patience
+        ):
+            status = json.loads(line.strip() or "{}")
+            if (status.get("state"), status.get("attempt")) == (state, attempt):
+                return status
+            if "completionTime" in status:
+                break
+        raise AssertionError(f"{self.name} did not get to be {state} in attempt {attempt}: {status}")
 
-        return eventually(probe, f"{self.name} to be {state} in attempt {attempt}")
+    def wait_for_words(self, host, words=""):
+        """Returns the first line with these words in the log of a trainer that has started."""
+        for line in self._follow("logs", "--follow", self.pod_name(host)):
+            if words in line:
+                return line
+        raise AssertionError(f"host {host} never said {words!r}")
+
+    def _follow(self, *arguments, patience=PATIENCE):
+        with subprocess.Popen(self.kube.command(*arguments), stdout=subprocess.PIPE, text=True) as process:
+            timer = threading.Timer(patience, process.kill)
+            timer.start()
+            try:
+                yield from process.stdout
+            finally:
+                timer.cancel()
+                process.kill()
 
     def pods(self, attempt=None):
         """By host name."""
@@ -59,16 +83,13 @@ class Gang:
         return self.pods()[f"{self.name}-{host}"]["metadata"]["name"]
 
     def log(self, host):
-        """`host` is such as `0-1`. The log is empty until its trainer has started."""
-        with suppress(KeyError, CommandError):
-            return self.kube("logs", self.pod_name(host))
-        return ""
+        """`host` is such as `0-1`."""
+        return self.kube("logs", self.pod_name(host))
 
     def puppets(self, attempt, hosts=("0-0", "0-1")):
         """Waits for the puppets of an attempt, and returns their environments."""
         self.wait_for_state("Running", attempt)
-        logs = [eventually(lambda host=host: self.log(host), f"host {host} to speak") for host in hosts]
-        return [json.loads(log.splitlines()[0]) for log in logs]
+        return [json.loads(self.wait_for_words(host)) for host in hosts]
 
     def tell(self, host, code):
         self.kube("exec", self.pod_name(host), "--", "sh", "-c", f"echo {code} >/tmp/exit")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.chart import OPERATOR, OPERATOR_PODS
 from tests.cluster.gangs import PUPPET, Gang
-from tests.cluster.kubectl import CommandError, eventually
+from tests.cluster.kubectl import PATIENCE, CommandError, eventually
 from tests.cluster.manifests import code, data_service, tpu_job
 
 pytestmark = pytest.mark.cluster
@@ -131,15 +131,29 @@ def test_a_suspended_job_can_be_reshaped_and_a_fatal_code_ends_it(kube):
     assert gang.counts == (1, 0, 0)
 
 
-def test_a_deleted_service_comes_back_and_a_deleted_job_does_not(kube):
-    gang = puppets(kube, topology="1x1")
+def test_a_deleted_service_comes_back_and_a_deleted_job_restarts_the_gang(kube):
+    gang = puppets(kube, topology="1x1", maxRestarts=0)
     gang.puppets(0, ["0-0"])
     kube("delete", "service/job-hosts")
     eventually(lambda: kube.get("service/job-hosts"), "the Service to come back")
 
     kube("delete", "job/job-0")
-    gang.wait_for("JobDeleted", type_="Failed")
-    assert not kube.names("jobs")
+    gang.puppets(1, ["0-0"])
+    assert (gang.counts, gang.status["lastDisruption"]["reason"]) == ((1, 0, 1), "JobDeleted")
+
+
+def test_a_trainer_that_exits_with_0_when_its_probe_kills_it_has_not_finished(kube):
+    job = tpu_job(PUPPET, topology="1x1", maxRestarts=1, backoffSeconds=0, grace=30)
+    probe = {"exec": {"command": ["test", "!", "-e", "/tmp/hung"]}, "periodSeconds": 1, "failureThreshold": 1}
+    job["spec"]["template"]["spec"]["containers"][0]["livenessProbe"] = probe | {"timeoutSeconds": 60}
+    kube.apply(job)
+    gang = Gang(kube)
+    gang.puppets(0, ["0-0"])
+    kube("exec", gang.pod_name("0-0"), "--", "touch", "/tmp/hung")
+    gang.puppets(1, ["0-0"])
+    gang.tell("0-0", 0)
+    status = gang.wait_for_state("Succeeded", attempt=1)
+    assert (status["restarts"], status["lastFailure"]["reason"]) == (1, "ProbeFailed")
 
 
 def test_what_keeps_a_job_pending_shows_until_its_deadline(kube):
@@ -147,14 +161,20 @@ def test_what_keeps_a_job_pending_shows_until_its_deadline(kube):
     misspelt["spec"]["template"]["spec"]["restart_policy"] = "OnFailure"
     no_image["spec"]["template"]["spec"]["containers"][0] |= {"image": "absent", "imagePullPolicy": "Never"}
     huge = tpu_job(name="j" * 40, accelerator="tpu7x-18432", topology=None)
-    kube.apply(misspelt, no_image, huge)
+    no_volume = tpu_job(name="no-volume", topology="1x1")
+    no_volume["spec"]["template"]["spec"]["volumes"] = [{"name": "key", "secret": {"secretName": "absent"}}]
+    no_volume["spec"]["template"]["spec"]["containers"][0]["volumeMounts"] = [
+        {"name": "key", "mountPath": "/key"}
+    ]
+    kube.apply(misspelt, no_image, huge, no_volume)
+    Gang(kube, "no-volume").wait_for("VolumeNotMounted", saying="absent")
     Gang(kube, "misspelt").wait_for("Rejected", saying="restart_policy")
     Gang(kube, "no-image").wait_for("ImagePullFailed")
     Gang(kube, "j" * 40).wait_for("InvalidSpec", saying="shorter name")
 
-    kube("create", "quota", "small", "--hard=pods=2")
+    kube("create", "quota", "small", "--hard=pods=3")
     eventually(lambda: kube.get("quota/small").get("status", {}).get("used"), "the quota to be counted")
-    gang = puppets(kube, topology="1x1", slices=2)
+    gang = puppets(kube, topology="2x4")
     gang.wait_for("PodsRefused", saying="quota: small")
     (admitted,) = eventually(gang.pods, "one pod").values()
     assert admitted["spec"]["schedulingGates"], "half a gang must take no node"
@@ -162,16 +182,22 @@ def test_what_keeps_a_job_pending_shows_until_its_deadline(kube):
     for name in ("job", "no-image"):
         kube.patch(f"tpujob/{name}", {"spec": {"activeDeadlineSeconds": 1}})
         Gang(kube, name).wait_for("DeadlineExceeded", type_="Failed")
-    eventually(lambda: {pod["status"]["phase"] for pod in kube.list("pods")} == {"Failed"}, "the pods to end")
+    # Not the pod that lacks its volume: the kubelet looks at that one only every two minutes.
+    overdue = "feedline.dev/tpu-job in (job, no-image)"
+    eventually(
+        lambda: {pod["status"]["phase"] for pod in kube.list("pods", overdue)} == {"Failed"},
+        "the pods to end",
+    )
 
 
 @pytest.mark.exclusive
 @pytest.mark.timeout(300)
 def test_what_happens_while_the_operator_is_down_is_judged_the_same(kube, system):
-    deleted, finished = (puppets(kube, name, topology="1x1") for name in ("deleted", "finished"))
+    names = ("deleted", "finished", "erased")
+    deleted, finished, erased = (puppets(kube, name, topology="1x1") for name in names)
     crashed = puppets(kube, "crashed")
     crashed.puppets(0)
-    for gang in (deleted, finished):
+    for gang in (deleted, finished, erased):
         gang.puppets(0, ["0-0"])
 
     replicas = system.get(OPERATOR)["spec"]["replicas"]
@@ -180,13 +206,16 @@ def test_what_happens_while_the_operator_is_down_is_judged_the_same(kube, system
         eventually(lambda: not system.names("pods", OPERATOR_PODS), "the operator to end")
         crashed.tell("0-1", 1)
         finished.tell("0-0", 0)
+        erased.tell("0-0", 0)
         kube("delete", "pod", deleted.pod_name("0-0"))
-        kube("wait", "job/finished-0", "--for=condition=Complete")
+        kube("wait", "job/finished-0", "job/erased-0", "--for=condition=Complete", f"--timeout={PATIENCE}s")
         kube("delete", "pod", finished.pod_name("0-0"))
+        kube("delete", "job/erased-0", "--cascade=foreground")
     finally:
         system("scale", OPERATOR, f"--replicas={replicas}")
 
     finished.wait_for_state("Succeeded", attempt=0)
+    erased.wait_for("OutcomeUnknown", type_="Failed")
     # Again, in the midst of the restarts.
     system("delete", "pods", f"--selector={OPERATOR_PODS}", "--wait=false")
     for gang, counts in ((deleted, (1, 0, 1)), (crashed, (1, 1, 0))):

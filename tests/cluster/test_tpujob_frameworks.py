@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.cluster.gangs import Gang, host_folder, with_package
-from tests.cluster.kubectl import ROOT, eventually
+from tests.cluster.kubectl import PATIENCE, ROOT, eventually
 from tests.cluster.manifests import PROGRAMS, code, data_service, tpu_job, workers_of
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
@@ -30,8 +30,7 @@ def rehearsal(framework, **spec):
 def run_to_the_end(kube, job):
     kube.apply(code(), data_service(), job)
     gang = Gang(kube)
-    gang.wait_for_state("Running", attempt=0)
-    gang.wait_for_state("Succeeded", attempt=0)
+    gang.wait_for_state("Succeeded", attempt=0, patience=2 * PATIENCE)
     return gang
 
 
@@ -83,17 +82,17 @@ def test_a_job_that_loses_a_trainer_and_a_worker_ends_with_the_same_weights(kube
             stack.enter_context(host_folder(kube, "checkpoints", tmp_path))
         else:
             claim["spec"]["accessModes"] = ["ReadWriteOnce"]  # all that kind's storage class offers
-        kube.apply(service, claim)
+        kube.apply(service, claim, twin)
         kube.wait_ready("resume")
-        kube.apply(twin)
-        calm.wait_for_state("Succeeded", attempt=0)
+        calm.wait_for_state("Succeeded", attempt=0, patience=2 * PATIENCE)
 
         kube.apply(job)
-        eventually(lambda: "saved step 30" in troubled.log("0-0"), "a checkpoint in the second epoch")
-        worker = min(kube.names("pods", workers_of("resume")))
-        kube("delete", worker, f"pod/{troubled.pod_name('0-1')}", "--grace-period=1", "--wait=false")
-        troubled.wait_for_state("Running", attempt=1)
-        troubled.wait_for_state("Succeeded", attempt=1)
+        troubled.wait_for_state("Running", attempt=0)
+        # Looked up beforehand, since the training does not wait.
+        victims = min(kube.names("pods", workers_of("resume"))), f"pod/{troubled.pod_name('0-1')}"
+        troubled.wait_for_words("0-0", "saved step 30")  # in the second epoch
+        kube("delete", *victims, "--grace-period=1", "--wait=false")
+        troubled.wait_for_state("Succeeded", attempt=1, patience=2 * PATIENCE)
 
     log = troubled.log("0-0")
     start, per_epoch = map(int, re.search(r"attempt 1 starts at step (\d+), with (\d+) steps", log).groups())

@@ -104,7 +104,7 @@ def test_a_job_waits_for_its_nodes_and_outlives_a_preemption(kube, equip_a_node,
     assert gang.counts == (1, 0, 1)
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(300)
 def test_each_slice_has_a_pool_to_itself_and_lost_nodes_are_replaced(kube, add_pool):
     def pools_of_slices(attempt):
         def bound():
@@ -133,7 +133,9 @@ def test_each_slice_has_a_pool_to_itself_and_lost_nodes_are_replaced(kube, add_p
     ranks = {host: pod["metadata"]["annotations"]["feedline.dev/rank"] for host, pod in gang.pods().items()}
     assert ranks == {"job-0-0": "0", "job-0-1": "1", "job-1-0": "2", "job-1-1": "3"}
 
-    # Kubernetes takes about a minute to give up the pods of a deleted node.
-    kube("delete", "nodes", *(pod["spec"]["nodeName"] for pod in gang.pods().values()))
+    # The pods of such a node are given up within 20 s, and those of a deleted one only after a minute.
+    lost = [pod["spec"]["nodeName"] for pod in gang.pods().values()]
+    kube("taint", "nodes", *lost, "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute")
+    gang.wait_for_state("Restarting", attempt=1)
     assert pools_of_slices(1) == [[pool] for pool in "abcd" if pool not in (one, other)]
     assert gang.counts == (1, 0, 1)

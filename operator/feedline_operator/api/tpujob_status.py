@@ -75,7 +75,7 @@ class TPUJobStatus(Status):
     restarts: int = 0
     """The restarts after a failure, which count against `maxRestarts`."""
     disruptions: int = 0
-    """The restarts after a pod was preempted, evicted, deleted or lost, which do not."""
+    """The restarts after a preemption, an eviction, a deletion or the loss of a node, which do not."""
     first_failure: Incident | None = None
     """The first host to fail in the first attempt that failed."""
     last_failure: Incident | None = None

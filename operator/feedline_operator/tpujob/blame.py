@@ -1,15 +1,14 @@
 """Says what ended an attempt: a disruption, or the failure of a host."""
 
-import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import partial
 
-from feedline_operator.api.kinds import Manifest
 from feedline_operator.api.tpujob_status import Incident
 from feedline_operator.objects.conditions import true_condition
 from feedline_operator.objects.diagnosis import describe_exit, phase_of
 from feedline_operator.objects.metadata import name_of
+from feedline_operator.tpujob.programs import MUSTER
 from feedline_operator.tpujob.roster import STOP_DEADLINE, Host
 
 _LAST_WORDS_LENGTH = 2048
@@ -27,6 +26,8 @@ def disruption_of(host: Host, attempt: int, now: datetime) -> Incident | None:
     status = pod.get("status", {})
     if condition := true_condition(pod, "DisruptionTarget"):
         reason, detail = condition.get("reason", "Disrupted"), condition.get("message", "it was disrupted")
+    elif host.has_lost_its_job:
+        reason, detail = "JobDeleted", "its Job was deleted"
     elif host.is_taken_away:
         reason, detail = "PodDeleted", "its pod was deleted, or went with its node"
     elif phase_of(pod) == "Failed" and not (
@@ -60,21 +61,6 @@ def failures_of(hosts: Iterable[Host], attempt: int, stop_time: datetime) -> lis
     return [incident for _, incident in sorted(found, key=precedence)]
 
 
-def ran_undisturbed(batch_job: Manifest, job_events: list[Manifest], killings: list[Manifest]) -> bool:
-    """For a complete Job whose pods went unseen: did they go after they had finished, or before?
-
-    The kubelet announces each running container that it kills. The Job's own event shows that the events of
-    that time have not expired.
-    """
-    of_this_job = re.compile(rf"{re.escape(name_of(batch_job))}-[0-9]+-[a-z0-9]{{5}}")
-    created = batch_job["metadata"]["creationTimestamp"]
-    return any(event["reason"] == "Completed" for event in job_events) and not any(
-        of_this_job.fullmatch(event["involvedObject"]["name"])
-        and (event.get("lastTimestamp") or "~") >= created
-        for event in killings
-    )
-
-
 def _failures(host: Host, attempt: int, stop_time: datetime) -> Iterator[Incident]:
     if host.pod is None:
         return
@@ -95,12 +81,15 @@ def _failures(host: Host, attempt: int, stop_time: datetime) -> Iterator[Inciden
         time = datetime.fromisoformat(ended["finishedAt"]) if ended.get("finishedAt") else stop_time
         if host.was_stopped and (time > stop_time or ended["exitCode"] in _STOP_SIGNALS):
             continue
+        message = describe_exit(host.pod, container, ended)
+        if container == MUSTER and ended.get("reason") == "StartError":
+            message = f"Set spec.python to a Python in the trainer's image. {message}"
         yield incident(
             container=container,
             exit_code=ended["exitCode"],
             last_words=ended.get("message", "").strip()[-_LAST_WORDS_LENGTH:] or None,
             reason=ended.get("reason", "Error"),
-            message=describe_exit(host.pod, container, ended),
+            message=message,
             time=time,
         )
 

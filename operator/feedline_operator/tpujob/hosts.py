@@ -14,7 +14,7 @@ ATTEMPT_LABEL = f"{GROUP}/attempt"
 SLICE_LABEL = f"{GROUP}/slice"
 SPEC_ANNOTATION = f"{GROUP}/spec"
 RANK_ANNOTATION = f"{GROUP}/rank"
-RANK_GATE = f"{GROUP}/rank"
+GANG_GATE = f"{GROUP}/gang"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
 
 

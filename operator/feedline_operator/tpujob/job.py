@@ -13,9 +13,9 @@ from feedline_operator.objects.metadata import child, digest, labels
 from feedline_operator.objects.pods import base_template, field_variable, tls_overlay, variables
 from feedline_operator.tpujob.hosts import (
     ATTEMPT_LABEL,
+    GANG_GATE,
     INDEX_ANNOTATION,
     RANK_ANNOTATION,
-    RANK_GATE,
     SLICE_LABEL,
     SPEC_ANNOTATION,
     TRAINER,
@@ -27,7 +27,7 @@ from feedline_operator.tpujob.hosts import (
     subdomain,
 )
 from feedline_operator.tpujob.loose import extended, without
-from feedline_operator.tpujob.placement import off_tpus, on_tpus
+from feedline_operator.tpujob.placement import off_the_hosts_pool, off_tpus, on_tpus
 from feedline_operator.tpujob.programs import as_tensorflow_server, with_muster
 
 # Kueue would admit each Job or pod that has it by itself, and so half a gang.
@@ -68,15 +68,14 @@ def _slice_job(job: TPUJob, gang: Gang, index: int, pod: _PodBuilder) -> Manifes
         template = off_tpus(template)
     else:
         template = on_tpus(template, shape_of(job), digest([job.metadata.uid, index]))
-    if gang.slices > 1:
-        template = extended(template, ("spec", "schedulingGates"), [{"name": RANK_GATE}])
     return _indexed_job(job, name, gang.hosts_per_slice, template, {SLICE_LABEL: str(index)})
 
 
 def _coordinator_job(job: TPUJob, gang: Gang, pod: _PodBuilder) -> Manifest:
     name = coordinator_name(job)
     template = pod(variables(coordinator_environment(gang)))
-    return _indexed_job(job, name, 1, off_tpus(with_muster(template, job, gang, name, 0)), {})
+    template = off_tpus(with_muster(template, job, gang, name, 0))
+    return _indexed_job(job, name, 1, template if gang.rehearsal else off_the_hosts_pool(template), {})
 
 
 def _users_pod(
@@ -97,6 +96,8 @@ def _users_pod(
 
 
 def _indexed_job(job: TPUJob, name: str, pods: int, template: Manifest, marks: dict[str, str]) -> Manifest:
+    # No pod runs until the status records its Job, so a Job that ran is never taken for one yet to be made.
+    template = extended(template, ("spec", "schedulingGates"), [{"name": GANG_GATE}])
     ours = {"labels": labels(job, TRAINER) | marks | {ATTEMPT_LABEL: str(job.status.attempt)}}
     identity = {"metadata": ours, "spec": {"restartPolicy": "Never", "subdomain": subdomain(job)}}
     spec = {

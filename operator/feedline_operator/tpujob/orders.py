@@ -4,29 +4,30 @@ from collections.abc import Iterator
 
 from feedline_operator.api.kinds import JOB, POD, Kind, Manifest
 from feedline_operator.objects.conditions import true_condition
+from feedline_operator.objects.diagnosis import is_finished
 from feedline_operator.objects.metadata import is_terminating
-from feedline_operator.tpujob.hosts import RANK_ANNOTATION, RANK_GATE, SLICE_LABEL
+from feedline_operator.tpujob.hosts import GANG_GATE, RANK_ANNOTATION, SLICE_LABEL
 from feedline_operator.tpujob.roster import STOP_DEADLINE, STOPPED_ANNOTATION, Host
 
 Order = tuple[Kind, Manifest, Manifest]
 """An object, with its kind, and a merge patch for it."""
 
 
-def assign_ranks(hosts: list[Host]) -> Iterator[Order]:
-    """Lets the pods of several slices be scheduled, once all exist: a quota must not admit half of them."""
+def release_pods(hosts: list[Host]) -> Iterator[Order]:
+    """Gives them their ranks and lets them be scheduled, once all exist: a quota must not admit half."""
     if not all(host.had_pod for host in hosts):
         return
     for host in hosts:
         gates = host.pod["spec"].get("schedulingGates", []) if host.pod else []
-        if host.pod and {"name": RANK_GATE} in gates:
-            slice_index = int(host.batch_job["metadata"]["labels"][SLICE_LABEL])
+        if host.pod and {"name": GANG_GATE} in gates:
+            slice_index = int(host.pod["metadata"]["labels"].get(SLICE_LABEL, 0))
             rank = slice_index * host.batch_job["spec"]["completions"] + host.index
             yield (
                 POD,
                 host.pod,
                 {
                     "metadata": {"annotations": {RANK_ANNOTATION: str(rank)}},
-                    "spec": {"schedulingGates": [gate for gate in gates if gate["name"] != RANK_GATE]},
+                    "spec": {"schedulingGates": [gate for gate in gates if gate["name"] != GANG_GATE]},
                 },
             )
 
@@ -42,6 +43,13 @@ def stop_pods(hosts: list[Host]) -> Iterator[Order]:
         if host.trainer not in host.exits and not any(each["exitCode"] for each in host.exits.values()):
             changes["metadata"] = {"annotations": {STOPPED_ANNOTATION: "true"}}
         yield POD, host.pod, changes
+
+
+def stop_orphans(orphans: list[Manifest]) -> Iterator[Order]:
+    """No Job's deletion will end these."""
+    for pod in orphans:
+        if not is_finished(pod) and pod["spec"].get("activeDeadlineSeconds") != STOP_DEADLINE:
+            yield POD, pod, {"spec": {"activeDeadlineSeconds": STOP_DEADLINE}}
 
 
 def close_job(batch_job: Manifest, hosts: list[Host]) -> Iterator[Order]:

@@ -12,6 +12,7 @@ TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-topology"
 
 _NODE_POOL_LABEL = "cloud.google.com/gke-nodepool"
 _PLACEMENT_POLICY_LABEL = "cloud.google.com/placement-policy-name"
+_RESERVATION_LABELS = {f"cloud.google.com/reservation-{each}" for each in ("name", "project", "affinity")}
 _SLICE_KEY_LABEL = f"{GROUP}/slice-key"
 _PRIORITY_LABEL = f"{GROUP}/priority-key"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -36,9 +37,14 @@ def off_tpus(template: Manifest) -> Manifest:
     (trainer,) = template["spec"]["containers"]
     for amounts in ("requests", "limits"):
         trainer = without(trainer, ("resources", amounts), {TPU_RESOURCE})
-    selectors = {ACCELERATOR_LABEL, TOPOLOGY_LABEL, _PLACEMENT_POLICY_LABEL}
+    selectors = {ACCELERATOR_LABEL, TOPOLOGY_LABEL, _PLACEMENT_POLICY_LABEL, *_RESERVATION_LABELS}
     spec = without(template["spec"], ("nodeSelector",), selectors)
     return template | {"spec": spec | {"containers": [trainer]}}
+
+
+def off_the_hosts_pool(template: Manifest) -> Manifest:
+    """A pool that the user named is one of TPUs, whose taint keeps a coordinator away."""
+    return template | {"spec": without(template["spec"], ("nodeSelector",), {_NODE_POOL_LABEL})}
 
 
 def _alone_on_a_node_pool(template: Manifest, slice_key: str) -> Manifest:

@@ -12,8 +12,9 @@ from feedline_operator.tpujob.loose import map_at, maps_in
 
 MUSTER = "muster"
 
-_PYTHON = re.compile(r"(/.*/)?python[0-9.]*")
-_INHERITED = ("image", "imagePullPolicy", "securityContext", "terminationMessagePolicy")
+_PYTHON = re.compile(r"(.*/)?python[0-9.]*")
+_INHERITED = ("image", "imagePullPolicy", "securityContext", "terminationMessagePolicy", "workingDir")
+_INTERPRETER_VARIABLES = ("PATH", "LD_LIBRARY_PATH")
 _OF_THE_USERS_PROGRAM = ("args", "lifecycle", "livenessProbe", "readinessProbe", "startupProbe")
 
 
@@ -37,7 +38,8 @@ def with_muster(template: Manifest, job: TPUJob, gang: Gang, batch_job: str, sli
             }
             for kind in ("requests", "limits")
         },
-        # The interpreter may be on one of them.
+        # The interpreter may depend on these two.
+        "env": [each for each in maps_in(trainer.get("env")) if each.get("name") in _INTERPRETER_VARIABLES],
         "volumeMounts": [each for each in maps_in(trainer.get("volumeMounts")) if "subPathExpr" not in each],
     }
     return template | {"spec": spec | {"initContainers": [*others, merge(ours, theirs)]}}

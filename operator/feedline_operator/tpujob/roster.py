@@ -1,13 +1,18 @@
 """Matches a Job's pods with its hosts, and notices the pods that are no more."""
 
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Literal
 
 from feedline_operator.api.kinds import GROUP, Manifest
+from feedline_operator.api.tpujob_status import JobProgress
 from feedline_operator.objects.conditions import true_condition
 from feedline_operator.objects.diagnosis import container_statuses, is_finished, phase_of
 from feedline_operator.objects.metadata import is_owned_by, is_terminating, name_of
-from feedline_operator.tpujob.hosts import INDEX_ANNOTATION
+from feedline_operator.tpujob.hosts import ATTEMPT_LABEL, INDEX_ANNOTATION
 from feedline_operator.tpujob.indexes import parse_indexes
+from feedline_operator.tpujob.pods import Pods
 
 STOPPED_ANNOTATION = f"{GROUP}/stopped"
 STOP_DEADLINE = 1
@@ -22,6 +27,11 @@ class Host:
     index: int
     pod: Manifest | None
     had_pod: bool
+    counted_as: Literal["completed", "failed"] | None = None
+    """By its Job, whose count outlasts the pod."""
+    has_lost_its_job: bool = False
+    is_server: bool = False
+    """Whether it runs TensorFlow's server, which never finishes, and not the user's program."""
 
     @property
     def name(self) -> str:
@@ -36,7 +46,20 @@ class Host:
         """The operator deletes no pod of an attempt under way, so this is a disruption."""
         if self.pod is None:
             return self.had_pod
-        return is_terminating(self.pod) or true_condition(self.pod, "DisruptionTarget") is not None
+        is_disrupted = true_condition(self.pod, "DisruptionTarget") is not None
+        return is_disrupted or is_terminating(self.pod) or self.has_lost_its_job
+
+    @property
+    def disruption_time(self) -> datetime | None:
+        """A plain deletion has none: the API server moves `deletionTimestamp` when the pod has ended."""
+        condition = true_condition(self.pod or {}, "DisruptionTarget") or {}
+        return _time(condition.get("lastTransitionTime"))
+
+    @property
+    def end_time(self) -> datetime | None:
+        """When its trainer exited, or else when its Job was complete."""
+        exited = self.exits.get(self.trainer, {}).get("finishedAt")
+        return _time(exited or self.batch_job.get("status", {}).get("completionTime"))
 
     @property
     def was_stopped(self) -> bool:
@@ -61,7 +84,7 @@ class Host:
     def is_ready(self) -> bool:
         return self.pod is not None and true_condition(self.pod, "Ready") is not None
 
-    @property
+    @cached_property
     def exits(self) -> dict[str, Manifest]:
         """How its trainer and its init containers ended. A sidecar's end means nothing."""
         if self.pod is None:
@@ -86,20 +109,64 @@ class Host:
         lingers = any("running" in each.get("state", {}) for each in others)
         return lingers and self.exits.get(self.trainer, {}).get("exitCode") == 0
 
+    @property
+    def may_have_finished(self) -> bool:
+        """Whether it was taken away, and nothing on its pod or its Job says that it was running then."""
+        if not self.is_taken_away or self.was_stopped or self.counted_as == "failed":
+            return False
+        if self.pod is None:
+            return self.counted_as == "completed" or self.has_lost_its_job
+        if phase_of(self.pod) != "Succeeded":
+            return False
+        if true_condition(self.pod, "DisruptionTarget") is None:
+            return True
+        return bool(self.end_time and self.disruption_time and self.end_time < self.disruption_time)
 
-def hosts_of(batch_job: Manifest, pods: list[Manifest]) -> list[Host]:
+
+def hosts_of(batch_job: Manifest, pods: Pods, *, are_servers: bool = False) -> list[Host]:
     """`pods` must have been read after `batch_job`, so that a pod that it counts and they lack is gone."""
-    own = {
-        int(pod["metadata"]["annotations"][INDEX_ANNOTATION]): pod
-        for pod in sorted(pods, key=is_terminating)
-        if is_owned_by(pod, batch_job["metadata"]["uid"])
-    }
+    attempt = batch_job["spec"]["template"]["metadata"]["labels"][ATTEMPT_LABEL]
+    uid = batch_job["metadata"]["uid"]
+    own = _by_index([pod for pod in pods.of(name_of(batch_job), attempt) if is_owned_by(pod, uid)])
     status, size = batch_job.get("status", {}), batch_job["spec"]["completions"]
-    counted = parse_indexes(status.get("completedIndexes", "")) | parse_indexes(
-        status.get("failedIndexes", "")
-    )
+    counted: dict[int, Literal["completed", "failed"]] = {}
+    counted |= dict.fromkeys(parse_indexes(status.get("completedIndexes", "")), "completed")
+    counted |= dict.fromkeys(parse_indexes(status.get("failedIndexes", "")), "failed")
     all_created = len(counted) + status.get("active", 0) >= size
     return [
-        Host(batch_job, index, own.get(index), all_created or index in counted or index in own)
+        Host(
+            batch_job,
+            index,
+            own.get(index),
+            had_pod=all_created or index in counted or index in own,
+            counted_as=counted.get(index),
+            is_server=are_servers,
+        )
         for index in range(size)
     ]
+
+
+def hosts_of_deleted(
+    record: JobProgress, attempt: int, trainer: str, pods: Pods, *, are_servers: bool
+) -> list[Host]:
+    """Those of a Job that is gone. Their pods take a while to follow it."""
+    outline = {
+        "metadata": {"name": record.name, "labels": {}},
+        "spec": {"template": {"spec": {"containers": [{"name": trainer}]}}},
+    }
+    own = _by_index(pods.of(record.name, str(attempt)))
+    return [
+        Host(outline, index, own.get(index), had_pod=True, has_lost_its_job=True, is_server=are_servers)
+        for index in range(record.pods)
+    ]
+
+
+def _by_index(pods: list[Manifest]) -> dict[int, Manifest]:
+    """Of a pod and its replacement, the one that is going tells of the disruption."""
+    return {
+        int(pod["metadata"]["annotations"][INDEX_ANNOTATION]): pod for pod in sorted(pods, key=is_terminating)
+    }
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None

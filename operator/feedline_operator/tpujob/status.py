@@ -1,5 +1,6 @@
 """Decides a TPUJob's next status. Each restart is one such step, so it is written whole or not at all."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -10,7 +11,7 @@ from feedline_operator.api.kinds import Manifest
 from feedline_operator.api.tpujob import TPUJob
 from feedline_operator.api.tpujob_status import Incident, Launch, ResolverStatus, State
 from feedline_operator.objects.conditions import Finding, Problem, build_condition, news
-from feedline_operator.objects.diagnosis import is_finished
+from feedline_operator.objects.diagnosis import is_being_created, is_finished
 from feedline_operator.objects.metadata import name_of
 from feedline_operator.reconciler import Outcome
 from feedline_operator.tpujob.attempt import Attempt
@@ -32,8 +33,8 @@ class Observed:
     data_service: Manifest | None = None
     obstacle: Finding | None = None
     """What kept the children from being written in this pass."""
-    refusal: str | None = None
-    """Why a Job last failed to create a pod."""
+    reported: Problem | None = None
+    """What only events tell: a pod that is refused, or a volume that cannot be mounted."""
 
 
 @dataclass(frozen=True)
@@ -74,22 +75,22 @@ def decide(job: TPUJob, observed: Observed, now: datetime) -> Outcome:
     return Outcome(
         status,
         (step.why,) if step.is_news else news(job, RUNNING, step.why),
-        # A refused pod changes no object that we watch.
-        retry=observed.obstacle is not None or not all(host.had_pod for host in hosts),
+        # A refused pod or a missing volume changes no object that we watch.
+        retry=observed.obstacle is not None
+        or any(is_being_created(host.pod) if host.pod else not host.had_pod for host in hosts),
         again_after=seconds_to_next_alarm(job, status, now),
     )
 
 
 def _during(job: TPUJob, attempt: Attempt, observed: Observed, now: datetime) -> _Step:
     launch = attempt.launch
-    if attempt.is_done and not attempt.disruption:
+    if attempt.is_done:
         return _Step("Succeeded", Finding("Completed", "Every trainer exited with code 0"))
-    if attempt.deleted_job:
-        # It may have finished the training, which must not run twice.
-        message = f"Job {attempt.deleted_job} was deleted before it was seen to end"
-        return _Step("Failed", Problem("JobDeleted", message))
+    if attempt.doubt:
+        message = f"{attempt.doubt}. The job is not run again, since the training may be complete"
+        return _Step("Failed", Problem("OutcomeUnknown", message))
     if is_overdue(job, now):
-        return _overdue(job)
+        return _overdue(job, attempt.failures)
     if attempt.disruption:
         counted = {"disruptions": job.status.disruptions + 1, "last_disruption": attempt.disruption}
         return _restart(job, launch, Problem("Disrupted", attempt.disruption.message), counted, now)
@@ -97,7 +98,8 @@ def _during(job: TPUJob, attempt: Attempt, observed: Observed, now: datetime) ->
         return _after_failure(job, attempt, now)
     if attempt.failures:
         stopping = launch.model_copy(update={"stop_time": launch.stop_time or now})
-        return _Step("Stopping", Problem("StoppingHosts", attempt.failures[0].message), {"launch": stopping})
+        why = observed.obstacle or Problem("StoppingHosts", attempt.failures[0].message)
+        return _Step("Stopping", why, {"launch": stopping})
 
     if job.spec.suspend or launch.spec_digest != spec_digest(job) or launch.stop_time:
         changes = {"attempt": job.status.attempt + 1, "launch": None}
@@ -106,7 +108,7 @@ def _during(job: TPUJob, attempt: Attempt, observed: Observed, now: datetime) ->
         return _Step("Pending", _old_pods(observed), changes)
     if all(host.has_started for host in attempt.hosts):
         return _Step("Running", Finding("HostsRunning", "Every host has started"))
-    why = observed.obstacle or why_waiting(job, attempt.hosts, observed.data_service, observed.refusal)
+    why = observed.obstacle or why_waiting(job, attempt.hosts, observed.data_service, observed.reported)
     return _Step(_waiting_state(job), why)
 
 
@@ -127,7 +129,7 @@ def _between(job: TPUJob, observed: Observed, now: datetime) -> _Step:
 def _after_failure(job: TPUJob, attempt: Attempt, now: datetime) -> _Step:
     fatal = [each for each in attempt.failures if each.exit_code in (job.spec.fatal_exit_codes or ())]
     culprit: Incident = (fatal or attempt.failures)[0]
-    record = {"first_failure": job.status.first_failure or attempt.failures[0], "last_failure": culprit}
+    record = _record(job, attempt.failures[0], culprit)
     if fatal:
         return _Step("Failed", Problem("FatalExitCode", culprit.message), record)
     if job.status.restarts >= job.spec.max_restarts:
@@ -149,9 +151,14 @@ def _restart(job: TPUJob, launch: Launch, cause: Problem, counted: dict[str, Any
     return _Step("Restarting", why, counted | changes, is_news=True)
 
 
-def _overdue(job: TPUJob) -> _Step:
+def _overdue(job: TPUJob, failures: Sequence[Incident] = ()) -> _Step:
     message = f"The job was active for more than {job.spec.active_deadline_seconds} s"
-    return _Step("Failed", Problem("DeadlineExceeded", message))
+    record = _record(job, failures[0], failures[0]) if failures else {}
+    return _Step("Failed", Problem("DeadlineExceeded", message), record)
+
+
+def _record(job: TPUJob, first: Incident, culprit: Incident) -> dict[str, Any]:
+    return {"first_failure": job.status.first_failure or first, "last_failure": culprit}
 
 
 def _suspension(observed: Observed) -> Finding:

@@ -15,12 +15,12 @@ def missing_data_service(job: TPUJob) -> Problem:
 
 
 def why_waiting(
-    job: TPUJob, hosts: list[Host], data_service: Manifest | None, refusal: str | None
+    job: TPUJob, hosts: list[Host], data_service: Manifest | None, reported: Problem | None
 ) -> Finding:
     started = sum(host.has_started for host in hosts)
     return (
         _held_job(hosts)
-        or (Problem("PodsRefused", refusal) if refusal else None)
+        or reported
         or _pod_problem([host.pod for host in hosts if host.pod])
         or _data_service_problem(job, data_service)
         or Finding("WaitingForHosts", f"{started} of {len(hosts)} pods have started")

@@ -151,6 +151,12 @@ def test_tensorflows_program_runs_once_with_no_chips_and_the_hosts_serve():
     assert "resources" not in program
     assert "nodeSelector" not in pod_spec(coordinator)
 
+    spot = {"cloud.google.com/gke-spot": "true"}
+    selector = spot | {"cloud.google.com/reservation-name": "tpus", "cloud.google.com/gke-nodepool": "tpus"}
+    pinned = job_with(trainer, nodeSelector=selector, fields={"framework": "tensorflow"})
+    of_hosts, of_coordinator = (pod_spec(each)["nodeSelector"] for each in build_jobs(pinned, CONFIG))
+    assert (of_hosts.items() >= selector.items(), of_coordinator) == (True, spot)
+
     custom = build_job(tpu_job(framework="tensorflow", serverCommand=["serve"]))
     assert pod_spec(custom)["containers"][0]["command"] == ["serve"]
     (alone,) = build_jobs(job_with(trainer, fields={"framework": "tensorflow", "topology": "2x2"}), CONFIG)
@@ -191,6 +197,13 @@ def test_the_muster_runs_last_in_the_trainers_image_with_no_chips():
     assert "initContainers" not in pod_spec(build_job(tpu_job(topology="2x2")))
 
 
+def test_the_muster_finds_python_as_the_trainer_does():
+    path = {"name": "PATH", "value": "/env/bin"}
+    trainer = {"name": "a", "command": [".venv/bin/python"], "workingDir": "/src", "env": [path]}
+    (muster,) = pod_spec(build_job(job_with(trainer)))["initContainers"]
+    assert (muster["command"], muster["workingDir"], muster["env"]) == ([".venv/bin/python"], "/src", [path])
+
+
 def test_a_data_services_certificate_is_mounted_so_that_it_rotates():
     for batch_job in build_jobs(tpu_job(dataService="photos", framework="tensorflow"), CONFIG, "photos-tls"):
         (trainer,), (volume,) = pod_spec(batch_job)["containers"], pod_spec(batch_job)["volumes"]
@@ -210,7 +223,7 @@ def test_the_users_settings_stay_except_those_that_would_break_the_gang():
 
     assert spec["containers"][0]["env"][-1] == trainer["env"][0]
     assert {each["key"] for each in spec["tolerations"]} == {"spot", CHIPS}
-    assert [each["name"] for each in spec["schedulingGates"]] == ["mine", "feedline.dev/rank"]
+    assert [each["name"] for each in spec["schedulingGates"]] == ["mine", "feedline.dev/gang"]
     assert (spec["subdomain"], labels_of(batch_job)["team"]) == ("resnet-hosts", "vision")
     assert "kueue" not in str(batch_job)
 

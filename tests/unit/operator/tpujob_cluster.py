@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from copy import deepcopy
+import pickle
 from datetime import timedelta
 
 from feedline_operator.api.kinds import DATA_SERVICE, EVENT, JOB, POD, SERVICE, TPU_JOB
@@ -13,6 +13,11 @@ from feedline_operator.tpujob.reconciler import TPUJobReconciler
 from tests.unit.operator.resources import CONFIG, NOW, tpu_job
 
 INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+def copy(value):
+    """Several times as fast as `deepcopy`."""
+    return pickle.loads(pickle.dumps(value))
 
 
 class KilledError(Exception):
@@ -31,16 +36,21 @@ class Cluster:
         self.silent = set()
         """The hosts whose kubelet does nothing."""
         self.on_sigterm = 143
+        self.before_pods_are_read = lambda: None
         self._uids = (f"uid-{number}" for number in itertools.count())
 
     # The operator's client.
 
     async def find(self, kind, namespace, labels="", fields=""):
         found = self.objects[kind].values()
-        return deepcopy([each for each in found if kind != EVENT or f"reason={each['reason']}" in fields])
+        return copy([each for each in found if kind != EVENT or each["selectedBy"] in fields])
+
+    async def pages(self, kind, namespace, labels):
+        self.before_pods_are_read()
+        yield {"items": await self.find(kind, namespace)}
 
     async def get(self, kind, key):
-        return deepcopy(self.objects[kind].get(key.name))
+        return copy(self.objects[kind].get(key.name))
 
     async def apply(self, kind, manifest):
         self._write()
@@ -51,7 +61,7 @@ class Cluster:
             )
         metadata = {"uid": next(self._uids), "creationTimestamp": self.stamp}
         self.objects[kind][manifest["metadata"]["name"]] = stored = merge(manifest, {"metadata": metadata})
-        return deepcopy(stored)
+        return copy(stored)
 
     async def patch(self, kind, key, changes):
         self._write()
@@ -105,8 +115,20 @@ class Cluster:
     def delete_pod(self, host, reason=None):
         self.pod(host)["metadata"]["deletionTimestamp"] = self.stamp
         if reason:
-            condition = {"type": "DisruptionTarget", "status": "True", "reason": reason}
+            condition = {
+                "type": "DisruptionTarget",
+                "status": "True",
+                "reason": reason,
+                "lastTransitionTime": self.stamp,
+            }
             self.pod(host)["status"].setdefault("conditions", []).append(condition)
+
+    def announce_killing(self, host):
+        self.objects[EVENT][next(self._uids)] = {
+            "selectedBy": "reason=Killing",
+            "involvedObject": {"name": f"j-{host}-abcde"},
+            "firstTimestamp": self.stamp,
+        }
 
     def reconcile(self):
         try:
@@ -121,7 +143,7 @@ class Cluster:
     def settle(self, operator=True):
         """Lets everybody act until nobody has anything left to do."""
         for _ in range(50):
-            before = deepcopy((self.objects, self.writes))
+            before = copy((self.objects, self.writes))
             if operator and not self.expired:
                 self.reconcile()
             self._run_kubelets()
@@ -135,16 +157,14 @@ class Cluster:
     def _run_kubelets(self):
         for name, pod in list(self.pods.items()):
             host = name.removeprefix("j-").removesuffix("-abcde")
-            if pod["metadata"]["ownerReferences"][0]["uid"] not in {
-                each["metadata"]["uid"] for each in self.jobs.values()
-            }:
+            uids = {each["metadata"]["uid"] for each in self.jobs.values()}
+            if any(owner["uid"] not in uids for owner in pod["metadata"]["ownerReferences"]):
                 self.delete_pod(host)
             is_deleted, phase = "deletionTimestamp" in pod["metadata"], pod["status"]["phase"]
             if host in self.silent or phase in ("Succeeded", "Failed"):
                 continue
             if is_deleted:
-                event = {"reason": "Killing", "involvedObject": {"name": name}, "lastTimestamp": self.stamp}
-                self.objects[EVENT][next(self._uids)] = event
+                self.announce_killing(host)
                 self.exit(host, self.on_sigterm)
             elif pod["spec"].get("activeDeadlineSeconds"):
                 self.exit(host, self.on_sigterm, phase="Failed", reason="DeadlineExceeded")
@@ -158,13 +178,16 @@ class Cluster:
             status = job.setdefault("status", {"completedIndexes": "", "failedIndexes": ""})
             done, failed = parse_indexes(status["completedIndexes"]), parse_indexes(status["failedIndexes"])
             for index in set(range(job["spec"]["completions"])) - done - failed:
-                pod = self.pods.setdefault(f"{name}-{index}-abcde", self._new_pod(job, index))
+                if f"{name}-{index}-abcde" not in self.pods:
+                    self.pods[f"{name}-{index}-abcde"] = self._new_pod(job, index)
+                pod = self.pods[f"{name}-{index}-abcde"]
                 {"Succeeded": done, "Failed": failed}.get(pod["status"]["phase"], set()).add(index)
             status |= {"completedIndexes": format_indexes(done), "failedIndexes": format_indexes(failed)}
             status["active"] = job["spec"]["completions"] - len(done | failed)
             if len(done) == job["spec"]["completions"] and "conditions" not in status:
                 status["conditions"] = [{"type": "Complete", "status": "True"}]
-                self.objects[EVENT][name] = {"reason": "Completed"}
+                status["completionTime"] = self.stamp
+                self.objects[EVENT][name] = {"selectedBy": f"{job['metadata']['uid']},reason=Completed"}
         for name, pod in list(self.pods.items()):
             if "deletionTimestamp" in pod["metadata"] and pod["status"]["phase"] in ("Succeeded", "Failed"):
                 del self.pods[name]
@@ -174,6 +197,7 @@ class Cluster:
             "name": f"{job['metadata']['name']}-{index}-abcde",
             "namespace": "ml",
             "uid": next(self._uids),
+            "labels": {"batch.kubernetes.io/job-name": job["metadata"]["name"]},
             "annotations": {INDEX: str(index)},
             "ownerReferences": [{"uid": job["metadata"]["uid"]}],
         }

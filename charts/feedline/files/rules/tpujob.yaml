@@ -1,7 +1,7 @@
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get, list, watch, create, patch, delete]
-# To stop a gang's pods without deleting their logs, and to give the pods of several slices their ranks.
+# To stop a gang's pods without deleting their logs, and to give new pods their ranks and lift their gate.
 - apiGroups: [""]
   resources: [pods]
   verbs: [patch]

@@ -1,0 +1,49 @@
+"""A job's pods, as few bytes of each as will do."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from feedline_operator.api.kinds import POD, Manifest
+from feedline_operator.api.tpujob import TPUJob
+from feedline_operator.kube.client import Client
+from feedline_operator.kube.mirror import children_selector
+from feedline_operator.tpujob.hosts import ATTEMPT_LABEL
+
+_JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
+_SPEC_FIELDS = ("activeDeadlineSeconds", "nodeName", "nodeSelector", "schedulingGates")
+
+
+class Pods:
+    def __init__(self, pods: Iterable[Manifest]) -> None:
+        self.all = list(pods)
+        self._by_job: defaultdict[str | None, list[Manifest]] = defaultdict(list)
+        for pod in self.all:
+            self._by_job[pod["metadata"]["labels"].get(_JOB_NAME_LABEL)].append(pod)
+
+    def of(self, batch_job: str, attempt: str) -> list[Manifest]:
+        """Going by their labels, which outlast the Job."""
+        return [
+            pod for pod in self._by_job[batch_job] if pod["metadata"]["labels"].get(ATTEMPT_LABEL) == attempt
+        ]
+
+    @property
+    def orphans(self) -> list[Manifest]:
+        """What `kubectl delete job --cascade=orphan` leaves."""
+        return [pod for pod in self.all if not pod["metadata"].get("ownerReferences")]
+
+
+async def read_pods(client: Client, job: TPUJob) -> Pods:
+    """Page by page: each pod lists its slice's hosts, which for the largest adds up to 300 MB."""
+    selector = children_selector(job.OWNER_LABEL, job.metadata.name)
+    pages = client.pages(POD, job.metadata.namespace, labels=selector)
+    return Pods([_trimmed(pod) async for page in pages for pod in page["items"]])
+
+
+def _trimmed(pod: Manifest) -> Manifest:
+    spec = {field: pod["spec"][field] for field in _SPEC_FIELDS if field in pod["spec"]}
+    spec["initContainers"] = [
+        {"name": each["name"], "restartPolicy": each.get("restartPolicy")}
+        for each in pod["spec"].get("initContainers", ())
+    ]
+    metadata = {field: value for field, value in pod["metadata"].items() if field != "managedFields"}
+    return {"metadata": metadata, "spec": spec, "status": pod.get("status", {})}
