@@ -3,10 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from feedline_operator.api.kinds import POD, Manifest
-from feedline_operator.api.tpujob import TPUJob
-from feedline_operator.kube.client import Client
-from feedline_operator.kube.mirror import children_selector
+from feedline_operator.api.kinds import Manifest
 from feedline_operator.tpujob.hosts import ATTEMPT_LABEL
 
 _JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
@@ -32,14 +29,8 @@ class Pods:
         return [pod for pod in self.all if not pod["metadata"].get("ownerReferences")]
 
 
-async def read_pods(client: Client, job: TPUJob) -> Pods:
-    """Page by page: each pod lists its slice's hosts, which for the largest adds up to 300 MB."""
-    selector = children_selector(job.OWNER_LABEL, job.metadata.name)
-    pages = client.pages(POD, job.metadata.namespace, labels=selector)
-    return Pods([_trimmed(pod) async for page in pages for pod in page["items"]])
-
-
-def _trimmed(pod: Manifest) -> Manifest:
+def trimmed(pod: Manifest) -> Manifest:
+    """Each pod lists its slice's hosts, which for the largest slice adds up to 300 MB."""
     spec = {field: pod["spec"][field] for field in _SPEC_FIELDS if field in pod["spec"]}
     spec["initContainers"] = [
         {"name": each["name"], "restartPolicy": each.get("restartPolicy")}

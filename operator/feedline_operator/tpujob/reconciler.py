@@ -16,6 +16,7 @@ from feedline_operator.api.tpujob_status import FINAL_STATES, JobProgress, Launc
 from feedline_operator.children import BlockedError, Children
 from feedline_operator.config import OperatorConfig
 from feedline_operator.kube.client import ApiError, Client, key_of
+from feedline_operator.kube.mirror import children_selector
 from feedline_operator.objects.conditions import Finding, Problem
 from feedline_operator.objects.diagnosis import diagnose_creation, is_being_created, is_finished, latest_event
 from feedline_operator.objects.merge import merge
@@ -28,7 +29,7 @@ from feedline_operator.tpujob.job import build_jobs, trainer_name
 from feedline_operator.tpujob.limits import problem_with
 from feedline_operator.tpujob.loose import map_at
 from feedline_operator.tpujob.orders import Order, close_job, release_pods, stop_orphans, stop_pods
-from feedline_operator.tpujob.pods import Pods, read_pods
+from feedline_operator.tpujob.pods import Pods, trimmed
 from feedline_operator.tpujob.roster import Host, hosts_of, hosts_of_deleted
 from feedline_operator.tpujob.service import build_service
 from feedline_operator.tpujob.status import Observed, decide
@@ -218,6 +219,13 @@ class TPUJobReconciler:
         metadata = about["metadata"]
         fields = f"involvedObject.uid={metadata['uid']},{fields}"
         return await self._client.find(EVENT, metadata["namespace"], fields=fields)
+
+
+async def read_pods(client: Client, job: TPUJob) -> Pods:
+    """Only one page of whole pods is in memory at a time."""
+    selector = children_selector(job.OWNER_LABEL, job.metadata.name)
+    pages = client.pages(POD, job.metadata.namespace, labels=selector)
+    return Pods([trimmed(pod) async for page in pages for pod in page["items"]])
 
 
 def _is_in_the_way(pod: Manifest, current_uids: Container[str]) -> bool:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from feedline_operator.api.kinds import EVENT
 from feedline_operator.kube.client import ApiError
 from feedline_operator.tpujob.indexes import format_indexes, parse_indexes
-from feedline_operator.tpujob.pods import read_pods
+from feedline_operator.tpujob.reconciler import read_pods
 from tests.unit.operator.tpujob_cluster import Cluster
 
 
