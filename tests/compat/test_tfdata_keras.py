@@ -24,13 +24,28 @@ from tests.support.tf_pipelines import pairs
 
 model = keras.Sequential([keras.layers.Dense(1)])
 model.compile("sgd", "mse")
-loader, rows = fl.Loader(pairs(), repeat=True), []
+loader, rows = fl.Loader(pairs(), rank=0, world_size=1, repeat=True), []
 note = lambda _, logs: rows.append(loader.state_dict()["row"])
 callbacks = [loader.keras_callback(), keras.callbacks.LambdaCallback(on_train_batch_end=note)]
 dataset = loader.as_tf_dataset()
 model.fit(dataset, steps_per_epoch=3, epochs=2, callbacks=callbacks, verbose=0)
 print(json.dumps([keras.backend.backend(), rows, loader.state_dict()["row"]]))
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def jax_backend():
+    """Begun before the first test and read by the last, since it spends long on its imports."""
+    with subprocess.Popen(
+        [sys.executable, "-c", JAX_BACKEND],
+        cwd=ROOT,
+        env=os.environ | {"KERAS_BACKEND": "jax"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        yield process
+        process.kill()
 
 
 class Recording(keras.Model):
@@ -90,14 +105,14 @@ def test_fit_learns_from_each_record_once_an_epoch_though_a_worker_is_killed():
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["indexed", "stream"])
-def test_a_crashed_fit_resumes_exactly_whatever_was_prefetched_or_peeked_at(stream, capsys):
+def test_a_crashed_fit_resumes_exactly_whatever_was_prefetched_or_peeked_at(stream, capsys, caplog):
     def crash():
         raise RuntimeError("preempted")
 
-    model, loader = new_model(steps_per_execution=2), fl.Loader(tf_pipelines.line(stream=stream))
+    model, loader = new_model(steps_per_execution=3), fl.Loader(tf_pipelines.line(stream=stream))
     with pytest.raises(RuntimeError, match="preempted"), loader:
         fit(
-            model, loader.as_tf_dataset().prefetch(5), loader.keras_callback(), after_step(8, crash), epochs=4
+            model, loader.as_tf_dataset().prefetch(5), loader.keras_callback(), after_step(6, crash), epochs=4
         )
     state = json.loads(json.dumps(loader.state_dict()))
     assert (state["epoch"], state["row"], loader.epoch) == (1, 24, 1)
@@ -106,10 +121,14 @@ def test_a_crashed_fit_resumes_exactly_whatever_was_prefetched_or_peeked_at(stre
     resumed.load_state_dict(state)
     dataset, callback = resumed.as_tf_dataset().prefetch(5), resumed.keras_callback()
     next(iter(dataset))
-    fit(model, dataset, callback, initial_epoch=resumed.epoch, epochs=4, verbose=2)
+    ends = []
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(resumed.state_dict()))
+    fit(model, dataset, callback, note, initial_epoch=resumed.epoch, epochs=4, verbose=2)
+    assert [(end["epoch"], end["finished"]) for end in ends] == [(1, True), (2, True), (3, True)]
+    assert "keras_callback" not in caplog.text
     assert model.seen == expected(4, stream=stream)
     totals = re.findall(r"^\d+/(\d+) ", capsys.readouterr().out, re.MULTILINE)
-    assert [int(total) <= 10 for total in totals] == [True] * 3
+    assert [int(total) <= 12 for total in totals] == [True] * 3
 
 
 def test_a_strategy_peeks_and_prefetches_and_no_batch_is_lost():
@@ -134,17 +153,53 @@ def test_without_the_callback_a_peek_is_undone_and_a_longer_one_is_warned_of(cap
     assert "keras_callback" in caplog.text
 
 
-def test_keras_on_jax_peeks_and_prefetches_and_the_state_follows_its_training():
-    result = subprocess.run(
-        [sys.executable, "-c", JAX_BACKEND],
-        cwd=ROOT,
-        env=os.environ | {"KERAS_BACKEND": "jax"},
-        capture_output=True,
-        text=True,
-        timeout=150,
-    )
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == ["jax", [4, 8, 12, 16, 20, 24], 24]
+def test_a_state_that_may_not_be_the_trainings_is_warned_of(caplog):
+    def warnings():
+        found = [record.getMessage() for record in caplog.records if record.name == "feedline"]
+        caplog.clear()
+        return [message.partition(",")[0] for message in found]
+
+    loader = fl.Loader(tf_pipelines.line())
+    dataset, callback = loader.as_tf_dataset().prefetch(2), loader.keras_callback()
+    loader.state_dict()
+    assert not warnings()
+    save = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: loader.state_dict())
+    model = new_model()
+    fit(model, dataset, save, callback)
+    assert warnings() == ["the loader's state is taken within a training step"]
+    fit(model, dataset, save)
+    assert warnings() == ["the loader's state is taken"]
+
+    resumed = fl.Loader(tf_pipelines.line())
+    resumed.seek(8)
+    next(iter(resumed.as_tf_dataset().prefetch(20)))
+    assert warnings() == ["tf.data begins within an epoch"]
+
+
+def test_after_an_error_an_iterator_goes_on_from_the_same_step():
+    faults = [OSError("the disk is away")]
+
+    def read(index):
+        if index == 2 and faults:
+            raise faults.pop()
+        return index
+
+    loader = fl.Loader(fl.source(range(6)).map(read))
+    dataset = loader.as_tf_dataset(tf.TensorSpec([], tf.int64))
+    loader.seek(1)
+    loop = dataset.as_numpy_iterator()
+    assert next(loop) == 1
+    with pytest.raises(tf.errors.OpError, match="the disk is away"):
+        next(loop)
+    assert (list(loop), len(dataset)) == ([2, 3, 4, 5], 6)
+    assert list(dataset.as_numpy_iterator()) == list(range(6))
+
+
+def test_a_list_of_numpys_numbers_or_strings_is_one_tensor():
+    rows = fl.source(np.arange(5, dtype=np.int16)).batch(3, collate=list)
+    dataset = fl.Loader(rows.map(lambda ids: (ids, list(np.array(ids).astype(str))))).as_tf_dataset()
+    assert dataset.element_spec == (tf.TensorSpec([None], tf.int16), tf.TensorSpec([None], tf.string))
+    assert [part.tolist() for part in list(dataset.as_numpy_iterator())[1]] == [[3, 4], [b"3", b"4"]]
 
 
 def test_ranks_join_into_the_global_batch_and_every_kind_of_leaf_arrives():
@@ -158,7 +213,8 @@ def test_ranks_join_into_the_global_batch_and_every_kind_of_leaf_arrives():
     ours = next(fl.Loader(tf_pipelines.every_kind()).as_tf_dataset().as_numpy_iterator())
     assert (ours["raw"].tolist(), ours["nothing"]) == (theirs["raw"], None)
     np.testing.assert_array_equal(ours["half"], theirs["half"], strict=True)
-    assert np.array_equal(*fl.Loader(tf_pipelines.huge()).as_tf_dataset(), np.arange(50 << 20))
+    (huge,) = fl.Loader(tf_pipelines.huge()).as_tf_dataset(tf.TensorSpec([None], tf.uint32))
+    assert tf_pipelines.is_ramp(np.asarray(huge), 0, 50 << 20)
 
 
 def test_a_shape_that_varies_late_is_named_and_an_element_spec_allows_it():
@@ -168,3 +224,10 @@ def test_a_shape_that_varies_late_is_named_and_an_element_spec_allows_it():
     assert len(list(fl.Loader(pipeline).as_tf_dataset(tf.TensorSpec([None], tf.float64)).repeat(2))) == 18
     with pytest.raises(fl.ConfigError, match='tail="pad" repeats rows'):
         fl.Loader(tf_pipelines.line(tail="pad")).as_tf_dataset()
+
+
+def test_keras_on_jax_peeks_and_prefetches_and_the_state_follows_its_training(jax_backend):
+    output, errors = jax_backend.communicate(timeout=150)
+    assert jax_backend.returncode == 0, errors
+    assert json.loads(output) == ["jax", [4, 8, 12, 16, 20, 24], 24]
+    assert "keras_callback" not in errors

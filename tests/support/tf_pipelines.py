@@ -51,6 +51,14 @@ def _ramp(index):
     return np.arange(index, index + (50 << 20), dtype=np.uint32)
 
 
+def is_ramp(array, first, size):
+    """In pieces, since fresh memory is most of what a test with a huge element costs."""
+    pieces = ((start, array[start : start + (1 << 16)]) for start in range(0, size, 1 << 16))
+    return array.shape == (size,) and all(
+        np.array_equal(piece, np.arange(first + start, first + start + len(piece))) for start, piece in pieces
+    )
+
+
 def huge():
     return fl.source(range(1)).map(_ramp)
 

@@ -189,7 +189,7 @@ class Loader:
         hand = self._handover
         if self._open().lanes and hand.feed and not hand.closed:
             hand.feed.refresh()
-        return trained.state if self._tf and (trained := self._tf.trained()) else self._own_state()
+        return self._tf.state() if self._tf else self._own_state()
 
     def load_state_dict(self, state: StateDict | Sequence[StateDict]) -> None:
         """Go on from any one rank's state, or a list of them, with any world size.

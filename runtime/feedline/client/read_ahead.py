@@ -1,6 +1,7 @@
 """A loader's position while a framework reads ahead of its training, and peeks before it."""
 
 import copy
+import functools
 import logging
 import threading
 from collections import deque
@@ -15,7 +16,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("feedline")
 
-_LONGEST_PEEK = 8
+_UNCOUNTED = (
+    "%s, but Feedline is not told which batches are trained on, so it counts all that tf.data takes. That is "
+    "too many under a prefetch, class_weight, a distribution strategy or Keras on JAX. Give fit "
+    "loader.keras_callback(), and in a loop of your own iterate the loader itself"
+)
+_WITHIN_STEP = (
+    "the loader's state is taken within a training step, and counts that step as not trained; if a callback "
+    "takes it after the step, put loader.keras_callback() before that one"
+)
 
 
 class Mark(NamedTuple):
@@ -53,24 +62,26 @@ class ReadAhead:
         self._latest: object = None  # the one loop that may go on
         self._token: object = None  # the loader's own for that loop
         self._loop_steps = 0
-        self._warned = False
+        self._uncounted = False  # the position includes steps that were read outside training
+        self._warnings: set[str] = set()
         self._reading = False
         self._training = False
         self.expects_reports = False
+        self.in_step = False
 
     def loop(self) -> Iterator[Any]:
+        """Like the loader's own, it tries again after an error."""
         with self._moving:
             latest = self._latest = object()
             # A loop that follows a whole epoch is the framework reading on.
             if not self._loader._cursor.finished:
-                self._warn_of_long_peek()
                 self._rewind()
+                self._warn_of_peeks()
             elif not self.expects_reports:
                 self._untrained.clear()
             batches = iter(self._loader)
             self._loop_steps = 0
-        while batch := self._read(batches, latest):
-            yield batch.pop()
+        return map(list.pop, iter(functools.partial(self._read, batches, latest), []))
 
     def trained(self) -> Mark | None:
         """Where the training stands, while it goes on. Never waits for a step."""
@@ -80,8 +91,18 @@ class ReadAhead:
             self._forget_if_moved()
             return copy.deepcopy(self._untrained[0]) if self._untrained else Mark.of(self._loader)
 
+    def warn_if_in_doubt(self) -> None:
+        """For when the state is taken."""
+        with self._lock:
+            self._forget_if_moved()
+            if self._uncounted:
+                self._warn_once(_UNCOUNTED, "the loader's state is taken")
+            elif self.in_step and self._untrained:
+                self._warn_once(_WITHIN_STEP)
+
     def count(self, steps: int) -> None:
         with self._lock:
+            self.in_step = False
             for _ in range(min(steps, len(self._untrained))):
                 self._untrained.popleft()
 
@@ -90,7 +111,7 @@ class ReadAhead:
         with self._moving:
             self._latest = None
             self._rewind()
-            self._training = training
+            self._training, self.in_step, self._uncounted = training, False, False
 
     def _read(self, batches: Iterator[Any], latest: object) -> list[Any]:
         """The next batch in a list, which is empty at the end."""
@@ -119,18 +140,24 @@ class ReadAhead:
                 self._untrained.append(mark := Mark.of(self._loader))
             elif not self.expects_reports:
                 self._untrained.clear()
-            self._reading = True
+            self._reading, self._uncounted = True, not self._training
             self._loop_steps += 1
             return mark
 
-    def _warn_of_long_peek(self) -> None:
-        if 1 < self._loop_steps <= _LONGEST_PEEK and not (self.expects_reports or self._warned):
-            self._warned = True
-            log.warning(
-                "an iterator was dropped after %d batches, and Feedline counts them as read; if that was "
-                "Keras peeking through a prefetch, give fit loader.keras_callback()",
-                self._loop_steps,
-            )
+    def _warn_of_peeks(self) -> None:
+        """A peek through a prefetch looks like training. It costs nothing where the next loop starts over."""
+        loader = self._loader
+        if self.expects_reports:
+            return
+        if loader._cursor.row and loader._handover.loop is None:
+            self._warn_once(_UNCOUNTED, "tf.data begins within an epoch")
+        elif loader._repeat and self._loop_steps > 1:
+            self._warn_once(_UNCOUNTED, f"an iterator was dropped after {self._loop_steps} batches")
+
+    def _warn_once(self, message: str, *arguments: object) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning(message, *arguments)
 
     def _rewind(self) -> None:
         with self._lock:
@@ -138,9 +165,11 @@ class ReadAhead:
             if self._untrained:
                 self._untrained[0].restore(self._loader)
                 self._untrained.clear()
+                self._uncounted = False
 
     def _forget_if_moved(self) -> None:
         """The user's own `seek`, load or loop wins."""
         handover = self._loader._handover
         if not (self._reading or handover.closed or handover.loop is self._token):
             self._untrained.clear()
+            self._uncounted = False

@@ -1,14 +1,14 @@
 """A loader as a `tf.data.Dataset`, and the callback by which Keras says what it has trained on."""
 
+import functools
 import importlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from feedline.client.read_ahead import Mark, ReadAhead
 from feedline.client.signature import epoch_steps, find_structure
 from feedline.devices.device import HOST, Array
 from feedline.errors import ConfigError
-from feedline.pipeline.nest import FieldError
+from feedline.pipeline.nest import FieldError, Path
 from feedline.tfdata.batches import components
 from feedline.tfdata.structure import Leaf, fill, leaves
 
@@ -29,17 +29,23 @@ class TfBridge:
     def trained(self) -> Mark | None:
         return self._read_ahead.trained()
 
+    def state(self) -> dict[str, Any]:
+        self._read_ahead.warn_if_in_doubt()
+        return (self.trained() or Mark.of(self._loader)).state
+
     def dataset(self, element_spec: Any) -> Any:
         tf, loader = _require("tensorflow"), self._loader
         iter(loader)  # so that a refusal comes now, and not wrapped in TensorFlow's error
         structure = find_structure(loader) if element_spec is None else _from_spec(tf, element_spec)
         signature = tuple(tf.TensorSpec(leaf.shape, tf.as_dtype(leaf.dtype)) for _, leaf in leaves(structure))
         rebuild = tf.autograph.experimental.do_not_convert(lambda *tensors: fill(structure, iter(tensors)))
-        # Unlike assert_cardinality(), repeat().take() declares a length and lets a resumed epoch be shorter.
-        dataset = tf.data.Dataset.from_generator(
-            _Passes(self._read_ahead, structure), output_signature=signature
-        )
-        dataset = dataset.repeat()
+        check = functools.partial(_checked, structure, list(leaves(structure)))
+        generate = functools.partial(tf.data.Dataset.from_generator, output_signature=signature)
+        # Not a Python generator, which after an error would look as if it had ended.
+        dataset = generate(lambda: map(check, self._read_ahead.loop()))
+        # Nothing, repeated, ends at once and yet counts as endless. So take() then declares a length, and
+        # unlike assert_cardinality() lets a resumed epoch be shorter.
+        dataset = dataset.concatenate(generate(tuple).repeat())
         if not loader._repeat:
             steps = epoch_steps(loader)
             dataset = dataset.take(_MOST_STREAM_STEPS if steps is None else steps)
@@ -60,9 +66,13 @@ class TfBridge:
 
             def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
                 self._first = batch
+                read_ahead.in_step = True
 
             def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
                 read_ahead.count(batch - self._first + 1)
+
+            def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+                read_ahead.in_step = False  # the step that found the data at its end has no end of its own
 
             def on_train_end(self, logs: Any = None) -> None:
                 read_ahead.set_training(False)
@@ -70,31 +80,13 @@ class TfBridge:
         return FeedlineCallback()
 
 
-class _Passes:
-    """Each call is a loop. The one that `repeat()` makes after an early end is empty, which stops it."""
-
-    def __init__(self, read_ahead: ReadAhead, structure: Any) -> None:
-        self._read_ahead = read_ahead
-        self._structure = structure
-        self._leaves = list(leaves(structure))
-        self._just_ended = False
-
-    def __call__(self) -> Iterator[tuple[Array, ...]]:
-        if self._just_ended:
-            self._just_ended = False
-            return
-        any_batch = False
-        for batch in self._read_ahead.loop():
-            any_batch = True
-            yield self._checked(components(self._structure, batch))
-        self._just_ended = any_batch
-
-    def _checked(self, arrays: list[Array]) -> tuple[Array, ...]:
-        for (path, leaf), array in zip(self._leaves, arrays, strict=True):
-            if not leaf.admits(array.shape):
-                problem = FieldError(path, f"has shape {array.shape}, where TensorFlow expects {leaf.shape}")
-                raise ConfigError(f"{problem}; give as_tf_dataset an element_spec with None for what varies")
-        return tuple(arrays)
+def _checked(structure: Any, expected: list[tuple[Path, Leaf]], batch: Any) -> tuple[Array, ...]:
+    arrays = components(structure, batch)
+    for (path, leaf), array in zip(expected, arrays, strict=True):
+        if not leaf.admits(array.shape):
+            problem = FieldError(path, f"has shape {array.shape}, where TensorFlow expects {leaf.shape}")
+            raise ConfigError(f"{problem}; give as_tf_dataset an element_spec with None for what varies")
+    return tuple(arrays)
 
 
 def _options(tf: Any) -> Any:

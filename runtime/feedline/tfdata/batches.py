@@ -70,9 +70,9 @@ def _convert(value: Any, path: Path) -> Any:
             raise FieldError(path, "has keys that are not strings")
         return {key: _convert(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list) and (kinds := _kinds_within(value)):
-        if kinds <= {str, bytes}:
+        if all(issubclass(kind, str | bytes) for kind in kinds):
             return _strings(np.array(value, object), path)
-        if kinds <= {bool, int, float, complex}:
+        if all(issubclass(kind, int | float | complex | np.generic) for kind in kinds):
             return _array(value, path)
     if isinstance(value, list | tuple):
         return tuple(_convert(item, (*path, index)) for index, item in enumerate(value))
