@@ -1,4 +1,4 @@
-"""TensorFlow's own servers under the operator, read by a program that knows nothing of Feedline."""
+"""TensorFlow programs that know nothing of Feedline, on either engine under the operator."""
 
 import importlib.util
 import os
@@ -14,10 +14,14 @@ from feedline.profiler.xspace import events
 from tests.cluster.kubectl import PATIENCE, eventually, run
 from tests.cluster.manifests import (
     PROGRAMS,
+    SMALL_WORKER,
     WORKER_IMAGE,
+    code,
+    data_service,
     dispatcher_of,
     reader_pod,
     tensorflow_service,
+    workers_of,
 )
 from tests.cluster.readers import running
 from tests.support.servers import FEEDLINE
@@ -127,6 +131,24 @@ def test_a_stock_program_trains_through_a_dispatchers_restart_and_a_scale_down(k
         assert train_an_epoch(trainer) == WHOLE_EPOCH
         trainer.finish()
     kube.wait_for("dataservice/data", "Ready", "Serving", saying="1 ready")
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.usefixtures("volumes")
+def test_a_stock_reader_wakes_a_native_pool_and_loses_nothing_when_its_worker_is_deleted(kube):
+    asleep = data_service(autoscaling={"minReplicas": 0, "maxReplicas": 1}, template=SMALL_WORKER)
+    kube.apply(code(), asleep, trainer_pod())
+    kube("wait", "pod/reader", "--for=condition=Ready", f"--timeout={PATIENCE}s")
+    kube.wait_for("dataservice/data", "Ready", "Serving", saying="0 ready, 0 wanted")
+
+    with running(kube, "reader", (PROGRAMS / "stock_reader.py").read_text(), "data:5050") as reader:
+        reader.proceed()
+        reader.expect("in the middle")
+        (worker,) = kube.names("pods", workers_of())
+        kube("delete", worker)
+        reader.proceed()
+        assert reader.expect("epoch:") == "epoch: 2048 records, 2048 distinct\n"
+        reader.finish()
 
 
 def train_an_epoch(trainer):

@@ -25,18 +25,19 @@ from feedline.wire.address import Address
 from tests.support import tf_pipelines
 from tests.support.certificates import issue, mount
 from tests.support.servers import Servers, status_of
+from tests.support.tfdata_examples import run_example
 from tests.support.waiting import wait_for
 
 service = tf.data.experimental.service
 OFF, DYNAMIC = service.ShardingPolicy.OFF, service.ShardingPolicy.DYNAMIC
 NUMBERS = "tests.support.tf_pipelines:numbers"
-BOTH_KINDS = pytest.mark.parametrize("stream", [False, True], ids=["indexed", "stream"])
 
 
 @pytest.fixture(scope="module")
 def address():
-    names = ("every_kind", "numbers", "failing", "huge")
-    with fl.LocalService({name: f"tests.support.tf_pipelines:{name}" for name in names}, 2) as local:
+    functions = {name: name for name in ("every_kind", "numbers", "failing", "huge")} | {"train": "pairs"}
+    pipelines = {name: f"tests.support.tf_pipelines:{function}" for name, function in functions.items()}
+    with fl.LocalService(pipelines, 2) as local:
         yield local.address
 
 
@@ -86,15 +87,26 @@ def test_every_kind_of_element_arrives_with_no_element_spec(address):
     assert sorted(seen) == list(range(10))
 
 
-@BOTH_KINDS
-def test_dynamic_gives_the_loaders_batches_once_an_epoch_and_off_once_a_worker(address, stream):
-    params = {"size": 42, "stream": stream}
-    dataset = stock(address, "numbers", DYNAMIC, params)
-    for epoch in range(2):
-        assert sorted(batches(dataset)) == sorted(native(params, epoch=epoch))
-    assert sorted(batches(stock(address, "numbers", OFF, params))) == sorted(
-        native(params) + native(params, 4)
-    )
+def test_dynamic_gives_the_loaders_batches_once_an_epoch_and_off_once_a_worker(address):
+    def read(policy, params, epochs):
+        dataset = stock(address, "numbers", policy, params)
+        return [sorted(batches(dataset)) for _ in range(epochs)]
+
+    kinds = [{"size": 42, "stream": stream} for stream in (False, True)]
+    with ThreadPoolExecutor() as pool:  # since each epoch ends with a second of waiting
+        reads = [(pool.submit(read, DYNAMIC, each, 2), pool.submit(read, OFF, each, 1)) for each in kinds]
+    for params, (dynamic, off) in zip(kinds, reads, strict=True):
+        assert dynamic.result() == [sorted(native(params, epoch=epoch)) for epoch in range(2)]
+        assert off.result() == [sorted(native(params) + native(params, 4))]
+
+
+def test_the_examples_of_paths_2_and_4(address, monkeypatch, tmp_path, capsys):
+    run_example("Path 2", address, monkeypatch)
+    assert capsys.readouterr().out == "(4,)\n" * 20
+    monkeypatch.chdir(tmp_path)
+    run_example("Path 4", address, monkeypatch)
+    state = json.loads((tmp_path / "loader.json").read_text())
+    assert (state["epoch"], state["finished"]) == (1, True)
 
 
 def test_consumers_of_a_named_job_share_each_repeated_epoch_and_unnamed_jobs_differ(address):
@@ -123,13 +135,15 @@ def test_a_task_may_begin_past_a_streams_end_as_after_a_kill_but_not_on_another_
 
 def test_an_element_of_200_mb(address):
     (element,) = stock(address, "huge")
-    assert np.array_equal(element, np.arange(50 << 20))
+    assert tf_pipelines.is_ramp(np.asarray(element), 0, 50 << 20)
 
 
 def test_what_the_native_engine_cannot_do_is_explained(address):
     elsewhere = r"engine: tensorflow.*as_tf_dataset"
-    with pytest.raises(tf.errors.InvalidArgumentError, match=f"no TensorFlow graph.*{elsewhere}"):
-        tf.data.Dataset.range(3).apply(service.distribute(DYNAMIC, f"grpc://{address}"))
+    for rows in (3, 1 << 20):  # the second graph is past the size of request that the server takes
+        dataset = tf.data.Dataset.from_tensor_slices(np.arange(rows))
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"no TensorFlow graph.*{elsewhere}"):
+            dataset.apply(service.distribute(DYNAMIC, f"grpc://{address}"))
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"coordinated reads.*{elsewhere}"):
         next(iter(stock(address, "numbers", OFF, job_name="c", num_consumers=2, consumer_index=0)))
     with pytest.raises(tf.errors.InvalidArgumentError, match="sharding policy DATA"):
@@ -154,7 +168,8 @@ def test_malformed_requests_get_errors_and_the_servers_go_on(address):
     worker = status_of(address)["workers"][0]["address"]
     get_element = f"/{protocol.WORKER_NAME}/GetElement"
     for method in messages.DESCRIPTOR.services_by_name["DataDispatcher"].methods:
-        assert code(address, f"/{protocol.DISPATCHER_NAME}/{method.name}", b"\xff\xff") == "INTERNAL"
+        expected = "INVALID_ARGUMENT" if method.name == "GetOrRegisterDataset" else "INTERNAL"
+        assert code(address, f"/{protocol.DISPATCHER_NAME}/{method.name}", b"\xff\xff") == expected
     for method, request, expected in [
         ("ClientHeartbeat", messages.IterationClient(id=-1), "NOT_FOUND"),
         ("GetOrCreateIteration", messages.IterationRequest(job_id=1), "NOT_FOUND"),

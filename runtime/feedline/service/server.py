@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -63,14 +63,7 @@ class Server:
         self, service: ServiceDescriptor, methods: Mapping[str, Method], alias: str | None = None
     ) -> None:
         """`alias` serves it under another project's name as well. A method may return its answer's bytes."""
-        handlers = {
-            method.name: grpc.unary_unary_rpc_method_handler(
-                methods[method.name],
-                GetMessageClass(method.input_type).FromString,
-                _serialize,
-            )
-            for method in service.methods
-        }
+        handlers = {method.name: _handler(method, methods[method.name]) for method in service.methods}
         self._grpc.add_generic_rpc_handlers(
             [
                 grpc.method_handlers_generic_handler(name, handlers)
@@ -109,6 +102,12 @@ class Server:
 
     def _readiness(self) -> Reply:
         return Reply(200, "ready\n") if self._ready else Reply(503, "not ready\n")
+
+
+def _handler(descriptor: MethodDescriptor, method: Method) -> Any:
+    streams = descriptor.client_streaming
+    make = grpc.stream_unary_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
+    return make(method, GetMessageClass(descriptor.input_type).FromString, _serialize)
 
 
 def _serialize(answer: Message | bytes) -> bytes:

@@ -155,7 +155,7 @@ class TfDispatcher:
         )
 
 
-def _refuse_graph(request: messages.Nothing, context: grpc.ServicerContext) -> None:
+def _refuse_graph(unread: object, context: grpc.ServicerContext) -> None:
     raise ConfigError(
         "Feedline's native engine runs no TensorFlow graph, so it takes no distribute() or "
         f"register_dataset(). Name one of its pipelines in from_dataset_id(), or {_OTHER_PATHS}"

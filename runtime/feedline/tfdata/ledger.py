@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from feedline.errors import ConfigError, UnavailableError
-from feedline.tfdata.dataset_id import DatasetId
+from feedline.tfdata.dataset_id import MAX_ID_LENGTH, DatasetId
 from feedline.tfdata.epoch import Epoch, Steps, Task
 from feedline.tfdata.protocol import UnknownIdError
 from feedline.tfdata.protos import relay_pb2 as relay
@@ -22,6 +22,8 @@ FORGET_SECONDS = 300.0
 """For a reader that is silent, and for a job that has no reader."""
 MAX_JOBS = 4096
 MAX_CLIENTS = 16384
+MAX_NAME_LENGTH = MAX_ID_LENGTH + 1024
+"""Of a job. TensorFlow puts the dataset id into it."""
 
 # Of a job's iterations that have no reader. A slow reader that comes to a forgotten one would read it again.
 _KEPT_ITERATIONS = 1024
@@ -78,6 +80,8 @@ class Ledger:
     def open_job(
         self, dataset: DatasetId, name: str | None, shared: bool, description: relay.TfDescription, now: float
     ) -> int:
+        if name is not None and len(name) > MAX_NAME_LENGTH:
+            raise ConfigError(f"a job name of {len(name)} characters is past the limit of {MAX_NAME_LENGTH}")
         self._sweep(now)
         if name is not None and (job := self._named_jobs.get(name)):
             if (job.dataset, job.shared) != (dataset, shared):

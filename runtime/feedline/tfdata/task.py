@@ -50,7 +50,8 @@ class RelayTask(threading.Thread):
         self._ready: deque[bytes] = deque()
         self._missing: list[Steps] = []
         self._error: FeedlineError | None = None
-        self._complete = False
+        self.complete = False
+        """It has ended with nothing left to send."""
         self.end: relay.TaskEnd | None = None
         """Once this is set, nothing more is sent."""
 
@@ -58,7 +59,7 @@ class RelayTask(threading.Thread):
         """None if there is nothing for now. Raises `StopIteration` after the last element."""
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._error or self.end, timeout)
-            if self.end and self._complete:
+            if self.end and self.complete:
                 raise StopIteration
             if self.end:
                 raise UnavailableError("this worker no longer has the task")
@@ -113,7 +114,7 @@ class RelayTask(threading.Thread):
             most = max(1, min(affordable, 2 * most, MAX_LEASE_STEPS))
         with self._changed:
             self._changed.wait_for(lambda: self.end or not self._ready)
-            self._complete = not self.end
+            self.complete = not self.end
         self.stop()
 
     def _next_lease(self, most: int) -> tuple[Steps, Source] | None:

@@ -46,7 +46,8 @@ class TfWorker:
         self._ledger = LedgerClient(dispatcher, worker_id)
         self._lock = threading.Lock()
         self._tasks: dict[int, RelayTask] = {}  # until the dispatcher has heard of their end
-        self._past_tasks: OrderedDict[int, RelayTask] = OrderedDict()
+        # Whether each sent all that it had. The task itself would keep its reader's memory alive.
+        self._past_tasks: OrderedDict[int, bool] = OrderedDict()
         self._open_calls = 0
         self._draining = False
         self._news = threading.Event()
@@ -82,7 +83,8 @@ class TfWorker:
             raise
 
     def _get_element(self, request: messages.ElementRequest, context: grpc.ServicerContext) -> Any:
-        task = self._open_call(request.task_id)
+        if (task := self._open_call(request.task_id)) is None:
+            return _END
         if not context.add_callback(self._close_call):
             self._close_call()
         try:
@@ -90,11 +92,16 @@ class TfWorker:
         except StopIteration:
             return _END
 
-    def _open_call(self, task_id: int) -> RelayTask:
+    def _open_call(self, task_id: int) -> RelayTask | None:
+        """None if the task has sent its last element."""
         with self._lock:
             if self._draining:
                 raise UnavailableError("the worker is draining")
-            task = self._tasks.get(task_id) or self._past_tasks.get(task_id) or self._start(task_id)
+            if self._past_tasks.get(task_id):
+                return None
+            if task_id in self._past_tasks:
+                raise UnavailableError("this worker no longer has the task")
+            task = self._tasks.get(task_id) or self._start(task_id)
             self._open_calls += 1
             return task
 
@@ -134,7 +141,7 @@ class TfWorker:
         unwanted = self._ledger.settle(tasks.keys() - ends.keys(), ends.values())
         with self._lock:
             for task_id in ends:
-                self._past_tasks[task_id] = self._tasks.pop(task_id)
+                self._past_tasks[task_id] = self._tasks.pop(task_id).complete
             while len(self._past_tasks) > _REMEMBERED_TASKS:
                 self._past_tasks.popitem(last=False)
         for task_id in tasks.keys() & unwanted:

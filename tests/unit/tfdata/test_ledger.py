@@ -85,6 +85,8 @@ def test_a_name_shares_a_job_and_its_iterations_until_nobody_has_used_it_for_lon
     assert tasks(None, 1)[1] != tasks(None, 1)[1]
     with pytest.raises(ConfigError, match="another dataset or sharding"):
         ledger.open_job(TRAIN, "j", False, DESCRIPTION, 0)
+    with pytest.raises(ConfigError, match="job name of 1048576 characters"):
+        ledger.open_job(TRAIN, "j" * (1 << 20), True, DESCRIPTION, 0)
     assert tasks("j", 1, now=FORGET_SECONDS + 1)[1] != first
     with pytest.raises(UnknownIdError, match="restarted"):
         ledger.heartbeat(client, WORKERS, FORGET_SECONDS + 1)
