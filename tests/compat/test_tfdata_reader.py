@@ -1,10 +1,11 @@
-"""`feedline.tfdata.Reader` on TensorFlow's own servers."""
+"""`feedline.tfdata.Reader`, and the launcher's roll call, on TensorFlow's own servers."""
 
 import collections
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import jax
@@ -15,8 +16,13 @@ import torch
 
 import feedline as fl
 from feedline import tfdata
+from feedline.service.stock.clients import StockDispatcher
+from feedline.service.stock.roll_call import RollCall
 from feedline.tfdata import protocol
 from feedline.tfdata.protos.service_pb2 import Version
+from feedline.wire.address import Address
+from tests.support.tf_pipelines import is_ramp
+from tests.support.tfdata_examples import run_example
 from tests.support.waiting import wait_for
 
 service = tf.data.experimental.service
@@ -113,6 +119,12 @@ def test_sharding_epochs_and_a_job_that_is_shared_with_tensorflows_reader(stock)
     assert sorted(firsts + rests[0] + rests[1]) == list(range(100))
 
 
+def test_the_examples_of_path_3(alone, monkeypatch, capsys):
+    for title in ("Path 3, once", "Path 3, in the trainer"):
+        run_example(title, alone.target.removeprefix("grpc://"), monkeypatch)
+    assert capsys.readouterr().out == "(10, 3)\n" * 20
+
+
 def test_it_needs_no_tensorflow_and_exits_in_mid_epoch(stock):
     command = [sys.executable, "-c", WITHOUT_TENSORFLOW, stock.target]
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)
@@ -136,7 +148,7 @@ def test_an_element_of_200_mb(stock, compression):
     with stock.reader(stock.register(dataset, f"huge {compression}", compression)) as reader:
         (element,) = reader
     assert element.flags.writeable
-    assert np.array_equal(element, np.arange(1, 1 + (25 << 20)))
+    assert is_ramp(element, 1, 25 << 20)
 
 
 def test_mistakes_are_named_and_leave_the_dispatcher_able_to_take_workers(alone):
@@ -174,6 +186,28 @@ def test_a_lost_worker_is_named_and_a_dispatcher_that_forgot_ends_no_epoch_early
         with pytest.raises(fl.FeedlineError, match="forgotten this epoch"):
             waiting.result()
         restarted.stop()
+
+
+def test_a_departed_worker_blocks_no_epoch_and_is_seldom_put_back_into_a_coordinated_read(alone, monkeypatch):
+    start_worker(alone.dispatcher).stop()
+    address, heartbeats = Address.parse(alone.target), []
+    open_tasks = StockDispatcher.open_tasks
+    monkeypatch.setattr(StockDispatcher, "open_tasks", lambda *a: heartbeats.append(a) or open_tasks(*a))
+    with closing(RollCall(address, 60)) as roll_call, alone.reader("hundred") as reader:
+        loop = iter(reader)
+        assert [next(loop) for _ in range(100)] == list(range(100))
+        for now in (0, 60, 61):
+            roll_call.take(now)
+        assert (list(loop), len(heartbeats)) == ([], 2)
+
+        coordinated = service.distribute("parallel_epochs", alone.target, "c", 0, 1)
+        rounds = iter(tf.data.Dataset.range(3).repeat().apply(coordinated))
+        next(rounds)
+        for now in (62, 63, 121):
+            roll_call.take(now)
+        assert len(heartbeats) == 3
+        roll_call.take(122)
+        assert len(heartbeats) == 4
 
 
 def test_a_server_of_another_version_or_kind_or_none_is_named():

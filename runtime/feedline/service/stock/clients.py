@@ -42,10 +42,10 @@ class StockDispatcher(StockClient):
         """Every address that has ever registered, whether or not a worker is still there."""
         return [worker.address for worker in self._ask("GetWorkers", stock.Nothing(), stock.Workers).workers]
 
-    def open_tasks(self, worker: str) -> list[int]:
-        """Less those of coordinated reads, whose readers drop a missing worker by themselves."""
+    def open_tasks(self, worker: str) -> dict[int, bool]:
+        """Whether each is a coordinated read. Asking puts the worker back into those that have dropped it."""
         answer = self._ask("WorkerHeartbeat", stock.Heartbeat(worker_address=worker), stock.OpenTasks)
-        return [task.id for task in answer.tasks if not task.HasField("num_consumers")]
+        return {task.id: task.HasField("num_consumers") for task in answer.tasks}
 
     def finish_tasks(self, worker: str, tasks: Iterable[int]) -> None:
         finished = [stock.Progress.Task(id=task, completed=True) for task in tasks]

@@ -33,6 +33,9 @@ class Absences:
             return []
         return [worker for worker, since in self._silent_since.items() if now - since >= self._patience]
 
+    def wait_again(self, worker: str, now: float) -> None:
+        self._silent_since[worker] = now
+
 
 class RollCall:
     def __init__(self, dispatcher: Address, patience: float) -> None:
@@ -49,9 +52,7 @@ class RollCall:
             answered = dict(zip(workers, self._pool.map(self._answers, workers), strict=True))
             self.present = [worker for worker in workers if answered[worker]]
             for worker in self._absences.given_up(answered, now):
-                if tasks := self._dispatcher.open_tasks(worker):
-                    self._dispatcher.finish_tasks(worker, tasks)
-                    log.info("worker %s is gone: ended its %d open tasks", worker, len(tasks))
+                self._end_tasks(worker, now)
         except FeedlineError as error:
             log.warning("cannot look after the workers: %s", error)
 
@@ -59,6 +60,15 @@ class RollCall:
         self._pool.shutdown()
         for client in (self._dispatcher, *self._clients.values()):
             client.close()
+
+    def _end_tasks(self, worker: str, now: float) -> None:
+        tasks = self._dispatcher.open_tasks(worker)
+        # Coordinated readers drop a missing worker by themselves, and stall each time that they have to.
+        if any(tasks.values()):
+            self._absences.wait_again(worker, now)
+        if plain := [task for task, coordinated in tasks.items() if not coordinated]:
+            self._dispatcher.finish_tasks(worker, plain)
+            log.info("worker %s is gone: ended its %d open tasks", worker, len(plain))
 
     def _answers(self, worker: str) -> bool:
         if worker not in self._clients:
