@@ -89,9 +89,13 @@ def test_a_pool_stops_growing_where_workers_would_not_help(kube):
     start_reader_pod(kube)
     disk = {"host": kube.get("pod/reader")["status"]["podIP"]}
     autoscaling = {"maxReplicas": 3, "scaleDownDelaySeconds": 0}
-    for name, entrypoint, args in (("lanes", "one_lane", None), ("disk", "from_one_disk", disk)):
+    # The process that gets no lane must not pass for a sign of a slow network.
+    services = {"lanes": ("one_lane", None, 2), "disk": ("from_one_disk", disk, 1)}
+    for name, (entrypoint, args, processes) in services.items():
         pipelines = [{"name": "train", "entrypoint": f"pipelines:{entrypoint}", "args": args}]
-        kube.apply(data_service(name, autoscaling=autoscaling, template=SMALL_WORKER, pipelines=pipelines))
+        service = data_service(name, autoscaling=autoscaling, template=SMALL_WORKER, pipelines=pipelines)
+        service["spec"]["workers"]["processes"] = processes
+        kube.apply(service)
 
     def trainer(name):
         service = f"import os; os.environ['FEEDLINE_SERVICE'] = '{name}:5050'"

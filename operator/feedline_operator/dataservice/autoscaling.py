@@ -56,7 +56,7 @@ GROWTH_DID_NOT_HELP = Problem(
 class _Mark(NamedTuple):
     """What a starved pool delivered."""
 
-    workers: int
+    workers: float
     readers: int
     steps_per_second: float
     at: float
@@ -129,38 +129,55 @@ def _decide(pool: Pool, load: Load, rules: Autoscaling, now: float) -> Pool:
     if not load.readers:
         pool = replace(pool, limit=None, full=1.0, before_growth=None, plateau=None)
         return _shrink(pool, 0, rules, now)
-    if not load.workers:
+    if not (load.workers and load.attainable_workers):
         return replace(pool, needs=())
 
     usable = load.usable_workers or rules.max_replicas + 1
-    busy = load.busy_workers / min(load.workers, usable)
+    busy = load.busy_workers / load.attainable_workers
     if load.waiting <= TOLERATED_WAIT:
         needed = load.busy_workers / pool.full / TARGET_BUSY
         pool = replace(pool, limit=None, before_growth=None)
     elif busy < _SATURATED:
-        needed = load.busy_workers / _UNSATURATED
+        needed = _worth(load, usable) * busy / _UNSATURATED
         limit = WORKERS_NOT_BUSY if load.waiting >= _NOTABLE_WAIT else None
         pool = replace(pool, limit=limit, before_growth=None)
     elif was_starved or load.waiting >= _PLAIN_WAIT:
         return _feed(replace(pool, starved=True), load, usable, rules, now)
     else:
         return replace(pool, starved=True, needs=())
-    return _shrink(pool, max(1, min(math.ceil(needed), usable)), rules, now)
+    return _shrink(pool, max(1, min(_size_worth(needed, load), usable)), rules, now)
+
+
+def _worth(load: Load, usable: int) -> float:
+    """How many workers' work the pool can do. A stream goes at the pace of the one with the most lanes."""
+    return usable / math.ceil(usable / load.workers) if load.bound_by_lanes else min(load.workers, usable)
+
+
+def _size_worth(workers: float, load: Load) -> int:
+    """The smallest pool that can do so many workers' work: eight lanes go no faster on seven than on four."""
+    usable = load.usable_workers
+    if load.bound_by_lanes and usable and 0 < workers < usable:
+        return math.ceil(usable / (usable // workers))
+    return math.ceil(workers)
 
 
 def _feed(pool: Pool, load: Load, usable: int, rules: Autoscaling, now: float) -> Pool:
     """Trainers wait for workers that can do no more."""
-    busiest = max(each.busy_workers for each in pool.window) / min(load.workers, usable)
-    present = _Mark(load.workers, load.readers, load.steps_per_second, now)
-    pool = _judge_growth(replace(pool, full=min(1.0, busiest)), present)
+    worth = _worth(load, usable)
+    # Beyond that, the processes that no reader can use would count as slack.
+    if load.workers < usable:
+        pool = replace(pool, full=min(1.0, max(each.busy_workers for each in pool.window) / worth))
+    present = _Mark(worth, load.readers, load.steps_per_second, now)
+    pool = _judge_growth(pool, present)
 
     # Without its waiting, a job would take 1 / (1 - waiting) times as many steps.
-    needed = math.ceil(load.workers / max(1 - load.waiting, 1 / _MOST_GROWTH) / TARGET_BUSY)
+    demand = worth / max(1 - load.waiting, 1 / _MOST_GROWTH)
+    needed = max(math.ceil(demand / TARGET_BUSY), _size_worth(demand, load))
     if pool.plateau and _may_have_lifted(pool.plateau, present):
-        needed = min(needed, math.ceil(load.workers * _PROBE_GROWTH))
+        needed = min(needed, _size_worth(worth * _PROBE_GROWTH, load))
         pool = replace(pool, plateau=None)
     ceiling, limit = min(
-        (pool.plateau.workers if pool.plateau else needed, GROWTH_DID_NOT_HELP),
+        (math.ceil(pool.plateau.workers) if pool.plateau else needed, GROWTH_DID_NOT_HELP),
         (usable, TOO_FEW_LANES if load.bound_by_lanes else READERS_AT_LIMIT),
         (rules.max_replicas, AT_MAXIMUM),
         key=lambda bound: bound[0],
@@ -187,7 +204,7 @@ def _judge_growth(pool: Pool, present: _Mark) -> Pool:
         return pool
     if gain - 1 >= _WORTHWHILE_RETURN * (growth - 1):
         return replace(pool, before_growth=None)
-    enough = math.ceil(before.workers * gain * _PLATEAU_HEADROOM) if gain >= _REAL_GAIN else before.workers
+    enough = before.workers * gain * _PLATEAU_HEADROOM if gain >= _REAL_GAIN else before.workers
     return replace(pool, before_growth=None, plateau=present._replace(workers=min(enough, present.workers)))
 
 

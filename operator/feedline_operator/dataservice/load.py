@@ -15,10 +15,12 @@ class Load(BaseModel):
     workers: int = Field(ge=0, le=_MOST)
     busy_workers: float = Field(ge=0, le=_MOST)
     """The workers' time in pipelines, in whole workers."""
+    attainable_workers: float = Field(ge=0, le=_MOST)
+    """What `busy_workers` comes to when these workers can do no more for the present readers."""
     usable_workers: int | None = Field(ge=1, le=_MOST)
     """The most that the present readers could keep at work. None while no reader takes steps."""
     bound_by_lanes: bool
-    """Whether a stream's lanes set `usable_workers`."""
+    """Whether streams' lanes alone set `usable_workers`."""
     readers: int = Field(ge=0, le=_MOST)
     steps_per_second: float = Field(ge=0, le=_MOST)
     waiting: float = Field(ge=0, le=1)

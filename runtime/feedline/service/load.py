@@ -9,7 +9,8 @@ from typing import Any
 
 from feedline.service.http import Reply
 from feedline.service.registry import SETTLE_SECONDS
-from feedline.service.status import diagnose
+from feedline.service.status import diagnose, reader_load
+from feedline.service.verdict import attainable_processes
 from feedline.wire import control_pb2 as control
 from feedline.wire.frames import MAX_CONNECTIONS
 
@@ -28,18 +29,27 @@ def load_document(status: control.ServiceStatus) -> dict[str, Any]:
     ]
     processes = sum(entry.worker.address.processes for entry in workers)
     reach = sum(_reach(entry.reader) for entry in reading)
+    attainable = attainable_processes([reader_load(e.reader, e.rates) for e in reading], processes)
     return {
         "settled": status.uptime_seconds >= SETTLE_SECONDS,
         "workers": len(workers),
         "busy_workers": sum(min(1.0, entry.rates.busy / entry.worker.address.processes) for entry in workers),
+        "attainable_workers": attainable * len(workers) / processes if attainable else len(workers),
         "usable_workers": math.ceil(reach * len(workers) / processes) if reach and processes else None,
-        "bound_by_lanes": any(entry.reader.lanes == _reach(entry.reader) for entry in reading),
-        "readers": len(status.readers),
+        "bound_by_lanes": bool(reading) and all(e.reader.lanes == _reach(e.reader) for e in reading),
+        "readers": _count_readers(status),
         "steps_per_second": sum(entry.rates.steps for entry in reading),
         # Ranks move in step, so all of them wait as long as the worst.
         "waiting": min(1.0, max((entry.rates.wait for entry in reading), default=0.0)),
         "bottleneck": _bottleneck(status),
     }
+
+
+def _count_readers(status: control.ServiceStatus) -> int:
+    """Every worker reads on behalf of a TensorFlow job, so more workers must not pass for more demand."""
+    readers = [entry.reader for entry in status.readers]
+    relayed = [(each.job, each.pipeline) for each in readers if each.job.partition(" ")[0] == "tf.data"]
+    return len(readers) - len(relayed) + len(set(relayed))
 
 
 def _reach(reader: control.Reader) -> int:

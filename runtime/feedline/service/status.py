@@ -25,13 +25,7 @@ def status_document(status: control.ServiceStatus, dispatcher_host: str) -> dict
 
 def diagnose(status: control.ServiceStatus, pipeline: str) -> tuple[Verdict, Costs]:
     workers = [e for e in status.workers if pipeline in e.worker.pipelines and not e.worker.draining]
-    readers = [
-        ReaderLoad(
-            e.rates.steps, min(1.0, e.rates.wait), e.reader.parallelism, e.rates.held_up, e.reader.lanes
-        )
-        for e in status.readers
-        if e.reader.pipeline == pipeline
-    ]
+    readers = [reader_load(e.reader, e.rates) for e in status.readers if e.reader.pipeline == pipeline]
     pool = PoolLoad(
         len(workers),
         sum(e.worker.address.processes for e in workers),
@@ -40,6 +34,10 @@ def diagnose(status: control.ServiceStatus, pipeline: str) -> tuple[Verdict, Cos
     )
     costs = sum_costs(e.recent_costs[pipeline] for e in workers if pipeline in e.recent_costs)
     return judge(readers, pool, costs), costs
+
+
+def reader_load(reader: control.Reader, rates: control.Rates) -> ReaderLoad:
+    return ReaderLoad(rates.steps, min(1.0, rates.wait), reader.parallelism, rates.held_up, reader.lanes)
 
 
 def _diagnosis(status: control.ServiceStatus, pipeline: str) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def judge(readers: Sequence[ReaderLoad], pool: PoolLoad, costs: Costs) -> Verdic
     if waiting < NEGLIGIBLE_WAIT and not any(reader.steps_per_second for reader in active):
         return Verdict("trainer", "The trainer is connected, and takes no steps.", waiting)
     if waiting < NEGLIGIBLE_WAIT:
-        needed = min(pool.workers, _workers_for(pool.busy_processes, pool))
+        needed = min(pool.workers, _workers_for(pool.busy_processes, active, pool))
         summary = f"The trainer sets the pace: it waits {waiting:.0%} of its time. {_count(needed)} would do."
         return Verdict("trainer", summary, waiting, workers_needed=needed)
 
@@ -72,7 +72,7 @@ def judge(readers: Sequence[ReaderLoad], pool: PoolLoad, costs: Costs) -> Verdic
             "connecting", f"{opening} for a worker to accept a connection and build the pipeline.", waiting
         )
     reach = sum(reader.parallelism for reader in active)
-    busy = pool.busy_processes / max(1, min(pool.processes, reach))
+    busy = pool.busy_processes / max(1, attainable_processes(active, pool.processes))
     kind, stage, cause = blame(costs)
     # A slow link leaves steps out of order too, but it also keeps them from leaving the workers.
     if busy < SATURATED and worst.held_up > waiting / 2 and pool.sending_connections < pool.busy_processes:
@@ -87,6 +87,20 @@ def judge(readers: Sequence[ReaderLoad], pool: PoolLoad, costs: Costs) -> Verdic
 
     needed_workers, advice = _advise(active, pool, reach)
     return Verdict(kind, f"{opening} for {cause}. {advice}", waiting, stage, needed_workers)
+
+
+def attainable_processes(readers: Sequence[ReaderLoad], processes: int) -> float:
+    """How many processes are busy, on average, when the pool can do no more for these readers."""
+    most = min(processes, sum(reader.parallelism for reader in readers))
+    if not (most and all(reader.lanes for reader in readers)):
+        return most
+    # A step needs every lane, so the process with the most lanes sets the pace and the others wait for it.
+    lanes = [reader.lanes for reader in readers]
+    # Each reader deals its lanes evenly, and what is left over falls where it may: near enough, at random.
+    chances = [each % processes / processes for each in lanes if each % processes]
+    spread = math.sqrt(2 * math.log(processes) * sum(chance * (1 - chance) for chance in chances))
+    left_over = min(len(chances), math.ceil(sum(chances) + spread))
+    return min(most, sum(lanes) / (sum(each // processes for each in lanes) + left_over))
 
 
 def blame(costs: Costs) -> tuple[Kind, str | None, str]:
@@ -122,15 +136,21 @@ def _advise(readers: Sequence[ReaderLoad], pool: PoolLoad, reach: int) -> tuple[
     if waiting >= _MOST_WAIT or not any(reader.steps_per_second for reader in readers):
         return None, "They do almost nothing else, so their speed follows the number of workers."
     # Without its waiting, a job would take 1 / (1 - waiting) times as many steps.
-    needed = max(pool.workers + 1, _workers_for(pool.busy_processes / (1 - waiting), pool))
+    needed = max(pool.workers + 1, _workers_for(pool.busy_processes / (1 - waiting), readers, pool))
     return (
         needed,
         f"{_count(needed)} would end the wait; there {'is' if pool.workers == 1 else 'are'} {pool.workers}.",
     )
 
 
-def _workers_for(busy_processes: float, pool: PoolLoad) -> int:
-    return workers_for(busy_processes, pool.processes / pool.workers)
+def _workers_for(busy_processes: float, readers: Sequence[ReaderLoad], pool: PoolLoad) -> int:
+    processes_per_worker = pool.processes / pool.workers
+    needed = workers_for(busy_processes, processes_per_worker)
+    if not (busy_processes and all(reader.lanes for reader in readers)):
+        return needed
+    lanes = sum(reader.lanes for reader in readers)
+    lanes_per_process = max(1, lanes // busy_processes)
+    return max(needed, math.ceil(lanes / lanes_per_process / processes_per_worker))
 
 
 def workers_for(busy_processes: float, processes_per_worker: float) -> int:

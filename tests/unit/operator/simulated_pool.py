@@ -1,5 +1,6 @@
 """A trainer, and a pool of slow-starting workers under the real policy, a second at a time."""
 
+import math
 import random
 from collections import deque
 from statistics import mean
@@ -56,7 +57,7 @@ class SimulatedPool:
         workers = sum(at <= self.now for at in self._ready_at)
 
         wanted = self._noisy(self.demand)
-        at_work = min(workers, self.lanes or workers)
+        at_work = self._at_work(workers)
         # Workers that wait for storage are busy. Those that wait for the network are not.
         capacity = self._noisy(min(at_work, self.storage))
         delivered = min(wanted, capacity, self.network)
@@ -67,12 +68,17 @@ class SimulatedPool:
             self._poll(workers)
         return waiting
 
+    def _at_work(self, workers):
+        """The worker with the most lanes sets a stream's pace."""
+        return self.lanes / math.ceil(self.lanes / workers) if self.lanes and workers else workers
+
     def _poll(self, workers):
         busy, steps_per_second, waiting = (sum(each) / len(each) for each in zip(*self._recent, strict=True))
         load = Load(
             settled=True,
             workers=workers,
             busy_workers=busy,
+            attainable_workers=self._at_work(workers),
             usable_workers=self.lanes,
             bound_by_lanes=self.lanes is not None,
             readers=int(self.demand > 0),

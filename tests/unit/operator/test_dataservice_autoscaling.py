@@ -142,6 +142,18 @@ def test_it_stops_growing_where_workers_would_not_help(trait, reason, sizes):
     assert (limit(pool), pool.size in sizes, pool.decisions) == (reason, True, [])
 
 
+@pytest.mark.parametrize(
+    ("lanes", "demand", "size"), [(4, 2.4, 4), (8, 4.8, 8), (16, 6, 8), (64, 23, 32), (64, 36, 64)]
+)
+def test_a_streams_pool_gets_a_size_over_which_its_lanes_spread_evenly(lanes, demand, size):
+    pool = settled(0, demand / 2, lanes=lanes)
+    pool.demand = demand
+    pool.run(3 * MINUTES)
+    assert len(pool.decisions) == 1
+    assert pool.run(15 * MINUTES) < 0.02
+    assert (pool.size, limit(pool), pool.decisions) == (size, None, [])
+
+
 def test_it_asks_for_no_more_while_pods_find_no_node():
     pool = settled(0, 10, room=4)
     pool.demand = 100

@@ -34,6 +34,7 @@ def test_the_load_of_a_starved_job():
         "settled": True,
         "workers": 2,
         "busy_workers": 1.75,
+        "attainable_workers": 2,
         "usable_workers": 32,
         "bound_by_lanes": False,
         "readers": 2,
@@ -46,6 +47,11 @@ def test_the_load_of_a_starved_job():
 def test_a_reader_that_has_taken_no_step_is_counted_but_its_waiting_is_not():
     load = load_document(status(reader(1.0, 0, totals={})))
     assert (load["readers"], load["waiting"], load["usable_workers"]) == (1, 0, None)
+
+
+def test_the_workers_that_read_for_one_tensorflow_job_count_as_one_reader():
+    jobs = ["tf.data"] * 3 + ["tf.data shared"] * 2 + ["resnet"] * 2
+    assert load_document(status(*(reader(0.5, job=job) for job in jobs)))["readers"] == 4
 
 
 def test_a_new_dispatcher_does_not_vouch_for_its_figures():
@@ -65,6 +71,15 @@ def test_a_new_dispatcher_does_not_vouch_for_its_figures():
 def test_lanes_and_the_byte_budget_bound_the_usable_workers(fields, usable, by_lanes):
     load = load_document(status(reader(0.5, **fields)))
     assert (load["usable_workers"], load["bound_by_lanes"]) == (usable, by_lanes)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "attainable"),
+    [([1], 0.25), ([8], 2), ([10], 1.25), ([8, 8], 2), ([4, 4], 1), ([1, 0], 2)],
+)
+def test_the_process_with_the_most_lanes_bounds_how_busy_the_workers_can_be(lanes, attainable):
+    readers = [reader(0.5, lanes=each, parallelism=min(8, each or 8)) for each in lanes]
+    assert load_document(status(*readers))["attainable_workers"] == attainable
 
 
 def test_the_status_shows_each_readers_device_and_skipped_records():

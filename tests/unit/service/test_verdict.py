@@ -53,6 +53,9 @@ FULL = PoolLoad(workers=2, processes=8, busy_processes=8)
         ([ReaderLoad(10, 0.75, 2)], PoolLoad(2, 8, 2), DECODING, ("stage", "decode", None), "prefetch_bytes"),
         ([ReaderLoad(10, 0.75, 4, lanes=4)] * 2, FULL, DECODING, ("stage", "decode", None), "only 8 lanes"),
         ([ReaderLoad(10, 0.75, 8, lanes=64)], FULL, DECODING, ("stage", "decode", 9), "9 workers"),
+        # Four lanes go no faster on three processes than on two, which leaves a third of their time idle.
+        ([ReaderLoad(10, 0.2, 3, lanes=4)], PoolLoad(3, 3, 2), DECODING, ("stage", "decode", 4), "4 workers"),
+        ([ReaderLoad(10, 0, 4, lanes=4)], PoolLoad(4, 4, 2.4), DECODING, ("trainer", None, 4), "4 workers"),
         ([ReaderLoad(10, 1.0, 8)], FULL, DECODING, ("stage", "decode", None), "almost nothing else"),
         ([ReaderLoad(0, 0.9, 8)], FULL, DECODING, ("stage", "decode", None), "almost nothing else"),
     ],
