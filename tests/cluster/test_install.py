@@ -9,7 +9,7 @@ import yaml
 
 from tests.cluster.chart import OPERATOR, OPERATOR_PODS, install_chart, operator_log
 from tests.cluster.kubectl import PATIENCE, ROOT, CommandError, eventually, run
-from tests.cluster.manifests import code, data_service, tpu_job
+from tests.cluster.manifests import WORKER_IMAGE, code, data_service, dispatcher_of, tpu_job
 from tests.cluster.operators import leading_pod, metrics_of, podless_service
 
 pytestmark = pytest.mark.cluster
@@ -171,6 +171,20 @@ def test_helm_upgrade_brings_new_crds_and_defaults_and_touches_no_workload(kube,
     assert before.items() <= workloads().items()
     assert f"applied Deployment {kube.namespace}/later-workers" in operator_log(system)
     assert not re.findall(rf"(?:applied|deleted) \w+ {kube.namespace}/(?:data|job)", operator_log(system))
+
+    def workers_would_have():
+        template = kube.get("deployment/data-workers")["spec"]["template"]
+        return template["spec"]["containers"][0]["image"], template["metadata"]["annotations"].get("note")
+
+    # The earlier defaults stay pinned through a change of size, and go with a change to the pods.
+    dispatcher = kube.names("pods", dispatcher_of())
+    kube("scale", "dataservice/data", "--replicas=0")
+    kube.wait_ready("data")
+    assert kube.get("dataservice/data")["status"]["defaults"]["worker"] == {"image": WORKER_IMAGE}
+    assert workers_would_have() == (WORKER_IMAGE, None)
+    assert kube.names("pods", dispatcher_of()) == dispatcher
+    kube.patch("dataservice/data", {"spec": {"workers": {"processes": 2}}})
+    eventually(lambda: workers_would_have() == ("localhost/feedline-worker:next", note), "the new defaults")
 
 
 @pytest.mark.exclusive

@@ -4,18 +4,8 @@ import json
 
 import pytest
 
-from tests.cluster.chart import install_chart
 from tests.cluster.kubectl import eventually
-from tests.cluster.manifests import (
-    PROGRAMS,
-    SMALL_WORKER,
-    WORKER_IMAGE,
-    code,
-    data_service,
-    dispatcher_of,
-    resource,
-    workers_of,
-)
+from tests.cluster.manifests import PROGRAMS, SMALL_WORKER, code, data_service, dispatcher_of, workers_of
 from tests.cluster.readers import running, start_reader_pod
 
 pytestmark = pytest.mark.cluster
@@ -95,26 +85,3 @@ def test_broken_code_takes_nothing_down_new_code_rolls_out_and_a_new_order_fails
         assert "2048" in error.replace(",", "")
         assert "1024" in error.replace(",", "")
     assert dispatcher < kube.names("pods")
-
-
-@pytest.mark.exclusive
-def test_the_installations_defaults_stay_pinned_until_the_spec_changes(kube, system):
-    def pods_would_have(name):
-        template = kube.get(f"deployment/{name}-workers")["spec"]["template"]
-        return template["spec"]["containers"][0]["image"], template["metadata"]["labels"].get("tier")
-
-    spec = {"pipelines": [{"name": "train", "entrypoint": "a:b"}], "workers": {"replicas": 0}}
-    kube.apply(resource("DataService", "data", spec))
-    kube.wait_ready("data")
-    dispatcher = kube.names("pods")
-
-    defaults = {"worker": {"metadata": {"labels": {"tier": "new"}}}}
-    install_chart(system, workerImage=OTHER_IMAGE, podDefaults=defaults)
-    kube("scale", SERVICE, "--replicas=1")
-    eventually(lambda: kube.get(SERVICE)["status"]["wantedWorkers"] == 1, "a pass of the new operator")
-    assert kube.get(SERVICE)["status"]["defaults"]["worker"] == {"image": WORKER_IMAGE}
-    assert pods_would_have("data") == (WORKER_IMAGE, None)
-    assert kube.names("pods", dispatcher_of()) == dispatcher
-
-    kube.patch(SERVICE, {"spec": {"workers": {"replicas": 0, "processes": 1}}})
-    eventually(lambda: pods_would_have("data") == (OTHER_IMAGE, "new"), "the new defaults")
