@@ -1,7 +1,8 @@
 """Reads and writes the objects that a resource owns."""
 
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from feedline_operator.api.base import Resource
@@ -21,6 +22,16 @@ class BlockedError(Exception):
     def __init__(self, problem: Finding) -> None:
         super().__init__(problem.message)
         self.problem = problem
+
+
+@contextmanager
+def _blocked_if_refused(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.is_transient:
+            raise
+        raise BlockedError(Problem("Rejected", f"{subject} was rejected: {error}")) from error
 
 
 class Children:
@@ -70,12 +81,8 @@ class Children:
         name, wanted = name_of(manifest), stamped(manifest)
         if satisfies(await self.find(kind, name), wanted):
             return
-        try:
+        with _blocked_if_refused(f"{kind.name} {name}"):
             self._live[kind][name] = await self._client.apply(kind, wanted)
-        except ApiError as error:
-            if error.is_transient:
-                raise
-            raise BlockedError(Problem("Rejected", f"{kind.name} {name} was rejected: {error}")) from error
         log.info("applied %s %s", kind.name, key_of(manifest))
 
     async def scale(self, kind: Kind, name: str, replicas: int) -> None:
@@ -83,7 +90,8 @@ class Children:
         live = self.get(kind, name)
         if live and live["spec"]["replicas"] != replicas:
             changes = {"spec": {"replicas": replicas}}
-            self._live[kind][name] = await self._client.patch(kind, key_of(live), changes)
+            with _blocked_if_refused(f"{kind.name} {name}"):
+                self._live[kind][name] = await self._client.patch(kind, key_of(live), changes)
             log.info("scaled %s %s", kind.name, key_of(live))
 
     async def prune(self, kind: Kind, keep: Container[str]) -> None:

@@ -1,8 +1,9 @@
 import json
+from contextlib import contextmanager
 
 import pytest
 
-from tests.cluster.kubectl import PATIENCE, eventually
+from tests.cluster.kubectl import PATIENCE, CommandError, eventually
 from tests.cluster.manifests import PROGRAMS, SMALL_WORKER, code, data_service, workers_of
 
 pytestmark = pytest.mark.cluster
@@ -170,6 +171,18 @@ def test_children_come_back_and_go_with_their_owner(kube, system):
         "edits to be undone",
     )
 
+    # Apart, since any other drift in the same object would bring these back with it.
+    kube.patch("service/data", {"spec": {"type": "NodePort"}})
+    token = "automountServiceAccountToken"
+    kube.patch("deployment/data-workers", {"spec": {"template": {"spec": {token: None}}}})
+    eventually(
+        lambda: (
+            kube.get("service/data")["spec"]["type"] == "ClusterIP"
+            and kube.get("deployment/data-workers")["spec"]["template"]["spec"].get(token) is False
+        ),
+        "safeguards to come back",
+    )
+
     # At once, while the old children are still being collected.
     kube("delete", "dataservice/data", "--wait=false")
     kube.apply(service)
@@ -186,7 +199,7 @@ def test_children_come_back_and_go_with_their_owner(kube, system):
     assert kube.get("configmap/code")
 
 
-def test_a_service_scales_without_its_code(kube):
+def test_a_service_scales_without_its_code_and_says_when_it_may_not(kube):
     kube.apply(code(), data_service(replicas=0))
     kube.wait_ready("data")
 
@@ -195,6 +208,42 @@ def test_a_service_scales_without_its_code(kube):
 
     eventually(lambda: kube.get("dataservice/data")["status"]["readyWorkers"] == 1, "a worker")
     assert kube.condition("dataservice/data", "Ready")["reason"] == "CodeNotFound"
+
+    kube.apply(code())
+    with frozen_deployments(kube):
+        kube("scale", "dataservice/data", "--replicas=0")
+        kube.wait_for("dataservice/data", "Ready", "Rejected", saying="a change freeze")
+
+
+@contextmanager
+def frozen_deployments(kube):
+    """An admission policy refuses every change to the namespace's Deployments."""
+    rule = {"apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments"]}
+    scope = {
+        "resourceRules": [rule | {"operations": ["UPDATE"]}],
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": kube.namespace}},
+    }
+    specs = {
+        "ValidatingAdmissionPolicy": {
+            "matchConstraints": scope,
+            "validations": [{"expression": "false", "message": "a change freeze"}],
+        },
+        "ValidatingAdmissionPolicyBinding": {"policyName": kube.namespace, "validationActions": ["Deny"]},
+    }
+    common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": kube.namespace}}
+
+    def is_in_force():
+        try:
+            kube("label", "deployment/data-workers", "trial=1", "--dry-run=server")
+        except CommandError as error:
+            return "a change freeze" in str(error)
+
+    kube.apply(*(common | {"kind": kind, "spec": spec} for kind, spec in specs.items()))
+    try:
+        eventually(is_in_force, "the policy to be in force")
+        yield
+    finally:
+        kube("delete", ",".join(specs), kube.namespace)
 
 
 def test_somebody_elses_object_is_reported_and_left_alone(kube):

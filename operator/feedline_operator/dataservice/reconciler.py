@@ -1,6 +1,7 @@
 """One pass over a DataService."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import datetime
 
 from feedline_operator.api.dataservice import DataService, Defaults
@@ -32,7 +33,14 @@ from feedline_operator.dataservice.tracking import Reading
 from feedline_operator.dataservice.workloads import build_dispatcher, build_workers, workers_kind
 from feedline_operator.kube.client import Client
 from feedline_operator.objects.conditions import Problem
-from feedline_operator.objects.diagnosis import diagnose, diagnose_creation, is_being_created, latest_event
+from feedline_operator.objects.diagnosis import (
+    diagnose,
+    diagnose_creation,
+    diagnose_readiness,
+    is_being_created,
+    latest_event,
+    unready_since,
+)
 from feedline_operator.objects.metadata import name_of, selector_text
 from feedline_operator.reconciler import Input, Outcome
 
@@ -71,10 +79,11 @@ class DataServiceReconciler:
         except BlockedError as error:
             obstacle = error.problem
             # Workers that exist have all that they need, their own copy of the code included. So can more.
-            await children.scale(workers_kind(service), names.workers_name(service), reading.size)
+            with suppress(BlockedError):  # the first obstacle is the one to report
+                await children.scale(workers_kind(service), names.workers_name(service), reading.size)
         observed = Observed(
-            dispatcher=await self._examine(_dispatcher(service, children), children.all(POD)),
-            workers=await self._examine(_workers(service, children), children.all(POD)),
+            dispatcher=await self._examine(_dispatcher(service, children), children.all(POD), now),
+            workers=await self._examine(_workers(service, children), children.all(POD), now),
             reading=reading,
             defaults=defaults,
             obstacle=obstacle,
@@ -115,7 +124,7 @@ class DataServiceReconciler:
         await children.apply(CONFIG_MAP, copy)
         return name_of(copy)
 
-    async def _examine(self, workload: Manifest | None, pods: list[Manifest]) -> Workload:
+    async def _examine(self, workload: Manifest | None, pods: list[Manifest], now: datetime) -> Workload:
         """Looks past the pods, at ReplicaSets and events, only when something points there."""
         if workload is None or rollout.is_rolled_out(workload):
             return Workload(workload)
@@ -126,6 +135,9 @@ class DataServiceReconciler:
             return await self._examine_refusal(workload)
         if pod := min(filter(is_being_created, pods), key=name_of, default=None):
             problem = diagnose_creation(pod, await self._events(pod))
+            return Workload(workload, problem, unexplained=problem is None)
+        if unready := sorted(filter(unready_since, pods), key=name_of):
+            problem = next(filter(None, (diagnose_readiness(pod, now) for pod in unready)), None)
             return Workload(workload, problem, unexplained=problem is None)
         return Workload(workload)
 

@@ -31,7 +31,8 @@ def build_services(service: DataService) -> list[Manifest]:
 def _service(
     service: DataService, name: str, component: str, ports: list[Manifest], **spec: object
 ) -> Manifest:
-    spec |= {"selector": selector(service, component), "ports": ports}
+    # The default type, spelt out so that a change by hand, which opens the port to the world, is undone.
+    spec |= {"type": "ClusterIP", "selector": selector(service, component), "ports": ports}
     return child(service, SERVICE, name, component, spec=spec)
 
 

@@ -1,12 +1,14 @@
 """Reads from pods why they do not run."""
 
 from collections.abc import Iterable
+from datetime import datetime, timedelta
 
 from feedline_operator.api.kinds import Manifest
 from feedline_operator.objects.conditions import Problem
 from feedline_operator.objects.metadata import is_terminating, name_of
 
 _LAST_WORDS_LENGTH = 800
+_READY_MINUTES = 5
 _WAITING_REASONS = {
     "ErrImageNeverPull": "ImagePullFailed",
     "ErrImagePull": "ImagePullFailed",
@@ -42,6 +44,25 @@ def diagnose_creation(pod: Manifest, events: Iterable[Manifest]) -> Problem | No
     if "failed to sync" in latest["message"]:
         return None
     return Problem("VolumeNotMounted", f"Pod {name_of(pod)}: {latest['message']}")
+
+
+def unready_since(pod: Manifest) -> datetime | None:
+    """None unless it runs and fails its readiness probe."""
+    if phase_of(pod) != "Running" or is_terminating(pod):
+        return None
+    for condition in pod["status"].get("conditions", ()):
+        if (condition["type"], condition["status"]) == ("Ready", "False"):
+            return datetime.fromisoformat(condition["lastTransitionTime"])
+    return None
+
+
+def diagnose_readiness(pod: Manifest, now: datetime) -> Problem | None:
+    """Kubernetes sees nothing wrong with a server that runs and never serves, as with a bad certificate."""
+    since = unready_since(pod)
+    if since is None or now - since < timedelta(minutes=_READY_MINUTES):
+        return None
+    message = f"Pod {name_of(pod)} runs, and has not been ready for {_READY_MINUTES} minutes. See its log."
+    return Problem("PodNotReady", message)
 
 
 def latest_event(events: Iterable[Manifest]) -> Manifest | None:

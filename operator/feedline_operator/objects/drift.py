@@ -10,6 +10,8 @@ INTENT_ANNOTATION = f"{GROUP}/intent"
 _QUANTITY_FIELDS = {"limits", "requests", "overhead", "sizeLimit", "divisor"}
 # One more key in these selects other pods.
 _EXACT_FIELDS = {"selector", "podSelector", "ingress"}
+# The API server keeps a false in these, and takes their absence for true.
+_TRUE_BY_DEFAULT = {"allowPrivilegeEscalation", "automountServiceAccountToken", "enableServiceLinks"}
 
 
 def stamped(manifest: Manifest) -> Manifest:
@@ -36,7 +38,7 @@ def satisfies(live: object, wanted: object) -> bool:
 
 
 def _field_satisfies(field: str, live: object, wanted: object) -> bool:
-    if field in _EXACT_FIELDS:
+    if field in _EXACT_FIELDS or field in _TRUE_BY_DEFAULT:
         return live == wanted
     if field in _QUANTITY_FIELDS:
         return satisfies(_amounts(live), _amounts(wanted))

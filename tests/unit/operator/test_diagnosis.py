@@ -1,8 +1,15 @@
+from datetime import timedelta
+
 import pytest
 
 from feedline_operator.objects.conditions import Problem
-from feedline_operator.objects.diagnosis import diagnose, diagnose_creation, is_being_created
-from tests.unit.operator.resources import exited, pod
+from feedline_operator.objects.diagnosis import (
+    diagnose,
+    diagnose_creation,
+    diagnose_readiness,
+    is_being_created,
+)
+from tests.unit.operator.resources import NOW, exited, pod
 
 BACK_OFF = {"waiting": {"reason": "CrashLoopBackOff"}}
 
@@ -45,6 +52,23 @@ def test_an_init_container_counts():
 def test_the_answer_does_not_depend_on_the_order_of_the_pods():
     pods = [pod(name, state=exited(1)) for name in "ab"]
     assert diagnose(pods) == diagnose(reversed(pods))
+
+
+@pytest.mark.parametrize(
+    ("phase", "ready", "minutes", "reason"),
+    [
+        ("Running", "False", 5, "PodNotReady"),
+        ("Running", "False", 4, None),
+        ("Running", "True", 60, None),
+        ("Failed", "False", 60, None),
+    ],
+)
+def test_a_pod_that_runs_and_never_gets_ready_is_named_in_the_end(phase, ready, minutes, reason):
+    waiting = pod(phase=phase)
+    condition = {"type": "Ready", "status": ready, "lastTransitionTime": "2030-01-01T00:00:00Z"}
+    waiting["status"]["conditions"] = [condition]
+    problem = diagnose_readiness(waiting, NOW + timedelta(minutes=minutes))
+    assert (problem and problem.reason) == reason
 
 
 def test_a_pod_that_stays_in_creation_is_explained_by_its_latest_event_alone():

@@ -46,6 +46,12 @@ def test_quantities_are_compared_by_amount(written, stored, same):
     assert satisfies({"limits": {"cpu": stored}}, {"limits": {"cpu": written}}) == same
 
 
+@pytest.mark.parametrize("field", ["automountServiceAccountToken", "allowPrivilegeEscalation"])
+def test_a_safeguard_that_was_removed_is_drift(field):
+    assert satisfies({field: False}, {field: False})
+    assert not satisfies({}, {field: False})
+
+
 def test_other_text_is_compared_as_text():
     assert not satisfies({"value": "1000m"}, {"value": "1"})
 
