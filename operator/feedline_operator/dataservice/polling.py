@@ -1,6 +1,7 @@
 """Asks each dispatcher that is up for its load, apart from the passes, so that a silent one delays nobody."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from feedline_operator.dataservice.tracking import Reading, Track
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
+# Asking hundreds at once would hold up the passes, so each round is taken in this many turns.
+_TURNS = 20
 _TIMEOUT_SECONDS = 5.0
 _MAX_PAGE_BYTES = 65_536
 
@@ -26,6 +29,7 @@ _MAX_PAGE_BYTES = 65_536
 @dataclass
 class _Followed:
     track: Track
+    turn: int
     url: URL | None = None
     asking: bool = False
 
@@ -35,13 +39,14 @@ class Dispatchers:
         self._port = port
         self._interval = interval
         self._followed: dict[Key, _Followed] = {}
+        self._turns = itertools.cycle(range(_TURNS))
 
     def follow(self, service: DataService, host: str | None, *, keep_one: bool = False) -> Reading:
         """What is known so far. From now on `host` is polled, unless it is None."""
         now = time.monotonic()
         followed = self._followed.get(service.key)
         if followed is None or followed.track.uid != service.metadata.uid:
-            followed = self._followed[service.key] = _Followed(Track.resume(service, now))
+            followed = self._followed[service.key] = _Followed(Track.resume(service, now), next(self._turns))
         followed.url = URL.build(scheme="http", host=host, port=self._port, path="/load") if host else None
         track = followed.track.under(service, keep_one=keep_one)
         followed.track = track if host else track.without_dispatcher(now)
@@ -59,12 +64,12 @@ class Dispatchers:
             auto_decompress=False,
         )
         async with session, asyncio.TaskGroup() as group:
-            while True:
+            for turn in itertools.cycle(range(_TURNS)):
                 for key, followed in self._followed.items():
-                    if followed.url and not followed.asking:
+                    if followed.turn == turn and followed.url and not followed.asking:
                         followed.asking = True
                         group.create_task(self._ask(session, key, followed, wake))
-                await asyncio.sleep(self._interval)
+                await asyncio.sleep(self._interval / _TURNS)
 
     async def _ask(
         self, session: aiohttp.ClientSession, key: Key, followed: _Followed, wake: Callable[[Key], None]

@@ -19,7 +19,7 @@ GOOD, BAD = "127.0.0.1", "127.0.0.2"
 
 
 @asynccontextmanager
-async def polled(answer_badly):
+async def polled(answer_badly, interval=0.01):
     """Yields the poller, the queue of keys that it wakes, and the queue of hosts that it asks."""
     woken, asked, ended = asyncio.Queue(), asyncio.Queue(), asyncio.Event()
 
@@ -32,7 +32,7 @@ async def polled(answer_badly):
     await web.TCPSite(runner, GOOD, 0).start()
     port = runner.addresses[0][1]
     await web.TCPSite(runner, BAD, port).start()
-    dispatchers = Dispatchers(port=port, interval=0.01)
+    dispatchers = Dispatchers(port=port, interval=interval)
     try:
         async with asyncio.timeout(30), asyncio.TaskGroup() as group:
             polling = group.create_task(dispatchers.poll(woken.put_nowait))
@@ -60,6 +60,18 @@ def test_a_silent_dispatcher_delays_no_other_and_only_news_wakes_a_resource():
             assert (woken.get_nowait(), woken.empty()) == (good.key, True)
             reading = dispatchers.follow(good, GOOD)
             assert (reading.size, reading.readers, reading.bottleneck) == (1, 1, "no workers")
+
+    asyncio.run(scenario())
+
+
+def test_many_dispatchers_are_not_asked_all_at_once():
+    async def scenario():
+        async with polled(silence, interval=3600) as (dispatchers, woken, asked):
+            for number in range(40):
+                dispatchers.follow(data_service(f"data-{number}", workers=SLEEPY), GOOD)
+            for _ in range(2):
+                await woken.get()
+            assert asked.qsize() == 2
 
     asyncio.run(scenario())
 
