@@ -40,7 +40,7 @@ def test_a_slow_stage_is_named_in_the_table_and_in_words(servers):
     with training(servers.address, step_seconds=0.01) as loader:
         assert settled_verdict(servers, "stage")["stage"] == "map(crunch)"
         assert loader.stats()["waiting"] > 0.5
-        shown = feedline("status", servers.address, env=os.environ | {"COLUMNS": "200"}).stdout
+        shown = " ".join(feedline("status", servers.address).stdout.split())
         document = json.loads(feedline("status", servers.address, "--json").stdout)
     assert "of their time for map(crunch), which takes" in shown
     assert "workers would end the wait; there is 1" in shown
