@@ -171,7 +171,7 @@ class Crew(ABC):
                 self._on_first_outline(outline)
             self._require_same_pipeline(self._outline, outline, welcome.code_version, link.endpoint)
             self._open.add(link)
-            self._scheduler.add(link, link.endpoint.worker_id, time.monotonic())
+            self._scheduler.add(link, link.endpoint.worker_id, time.monotonic(), link.endpoint.process)
             self._react()
 
     def _require_same_pipeline(self, ours: Outline, theirs: Outline, code: str, endpoint: Endpoint) -> None:

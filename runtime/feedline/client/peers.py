@@ -49,6 +49,7 @@ R = TypeVar("R", bound=Request)
 class Peer(Generic[R]):
     worker: str
     heard: float
+    process: int = 0
     requests: deque[R] = field(default_factory=deque)
     seconds_per_step: float | None = None
     last_step_id: int = 0
@@ -98,8 +99,8 @@ class Pool(ABC, Generic[Key, R]):
     @abstractmethod
     def fail(self, key: Key, step_id: int, error: FeedlineError, now: float) -> None: ...
 
-    def add(self, key: Key, worker: str, now: float) -> None:
-        self._peers[key] = Peer(worker, now)
+    def add(self, key: Key, worker: str, now: float, process: int = 0) -> None:
+        self._peers[key] = Peer(worker, now, process)
 
     def drain(self, key: Key) -> None:
         """Ask this peer for nothing more."""

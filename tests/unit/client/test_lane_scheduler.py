@@ -18,10 +18,13 @@ TICK = 0.01
 class Simulation:
     """A block is one row: its epoch, lane and step."""
 
-    def __init__(self, lengths, budget=1 << 30, block_bytes=1000):
+    def __init__(self, lengths, budget=1 << 30, block_bytes=1000, rank=0, world_size=1):
         self.lengths, self.block_bytes = lengths, block_bytes
-        self.plan = Plan(Outline({}, 0, len(lengths), "keep", None, len(lengths)), Reading())
-        self.scheduler = LaneScheduler(budget, Book(), len(lengths))
+        self.plan = Plan(
+            Outline({}, 0, len(lengths), "keep", None, len(lengths)),
+            Reading(0, rank, world_size, world_size > 1),
+        )
+        self.scheduler = LaneScheduler(budget, Book(), len(lengths) // world_size)
         self.scheduler.restart(self.plan, Position(0, 0))
         self.now = 0.0
         self.queues, self.speeds, self.credit, self.frozen = {}, {}, Counter(), set()
@@ -108,6 +111,17 @@ def test_lanes_spread_evenly_stay_put_and_go_to_a_new_worker():
     simulation.run(10)
     assert (set(Counter(simulation.holder.values()).values()), simulation.replays) == ({3}, 3)
     assert sum(simulation.computed.values()) > 0.9 * (3 + 4) * 10 / TICK
+
+
+def test_ranks_with_a_lane_each_spread_over_the_pool_and_over_a_larger_one():
+    ranks = [Simulation([10**6] * 4, rank=rank, world_size=4) for rank in range(4)]
+    for names, each in (("ab", 2), ("cd", 1)):
+        for name in names:
+            for simulation in ranks:
+                simulation.add(name)
+                simulation.run(1)
+        homes = Counter(home for simulation in ranks for home in simulation.holder.values())
+        assert set(homes.values()) == {each}
 
 
 def test_a_slow_worker_is_left_with_few_lanes():

@@ -7,7 +7,7 @@ draining or silent, or has more than its share. Of two peers that were asked, th
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from feedline.client.lanes.balance import Loads, balance
+from feedline.client.lanes.balance import Loads, balance, seating
 from feedline.client.lanes.book import Book
 from feedline.client.lanes.duties import Duty, LanePeer, LaneRequest
 from feedline.client.lanes.loom import Loom
@@ -199,14 +199,15 @@ class LaneScheduler(Pool[Key, LaneRequest]):
             return []
         self._update_duties(now)
         loads: Loads = Counter(duty.home for duty in self._duties)
+        seats = seating(keys)
         if now - self._balanced_at > _BALANCE_SECONDS:
             self._balanced_at = now
-            balance(self._duties, healthy, loads, now)
+            balance(self._duties, seats, healthy, loads, now)
         full = {peer for peer in healthy if len(peer.requests) == _REQUESTS_PER_PEER}
         duties = [duty for duty in self._duties if duty.home not in full]
         asked = []
         for duty in sorted(duties, key=lambda duty: (duty.loom.epoch, duty.received, len(duty.requests))):
-            if request := self._consider(duty, healthy, loads, now):
+            if request := self._consider(duty, seats[duty.lane % len(seats)], healthy, loads, now):
                 asked.append((keys[request.peer], request))
                 if len(asked) == room:
                     break
@@ -238,6 +239,7 @@ class LaneScheduler(Pool[Key, LaneRequest]):
     def _consider(
         self,
         duty: Duty,
+        seat: LanePeer,
         healthy: list[LanePeer],
         loads: Loads,
         now: float,
@@ -257,7 +259,7 @@ class LaneScheduler(Pool[Key, LaneRequest]):
         if takeover or peer is None or peer not in healthy:
             # For a second copy, another worker's peer, since workers freeze whole.
             suspects = {each.worker for each in holders}
-            peer = min(healthy, key=lambda each: (each.worker in suspects, loads[each], each.last_step_id))
+            peer = min(healthy, key=lambda each: (each.worker in suspects, loads[each], each is not seat))
             if holders and not takeover:
                 return None
         if len(peer.requests) >= _REQUESTS_PER_PEER:
