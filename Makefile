@@ -15,7 +15,7 @@ cluster-demo: ## The same on Kubernetes. CLUSTER=kind|local chooses the cluster
 	@hack/cluster-demo
 
 test: .venv/installed ## Run the whole suite. CLUSTER=kind|local|none chooses the cluster
-	$(DEV) pytest --numprocesses 2 --dist loadfile --ignore tests/cluster
+	$(DEV) pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
 	$(DEV) hack/cluster test
 
 lint: .venv/installed ## Check style, types, layering and scripts

@@ -26,3 +26,11 @@ def _no_outer_job(monkeypatch):
         *(f"FEEDLINE_{name}" for name in ("RANK", "WORLD_SIZE", "SERVICE", "TLS_DIR")),
     ):
         monkeypatch.delenv(name, raising=False)
+
+
+def pytest_collection_modifyitems(items):
+    """Whole files go to parallel workers in this order. The slowest come first, so that all end together."""
+    order = ("test_newcomer.py", "compat", "integration", "")
+    items.sort(
+        key=lambda item: next(at for at, part in enumerate(order) if part in item.nodeid.partition("::")[0])
+    )

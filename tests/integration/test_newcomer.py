@@ -68,7 +68,8 @@ def test_the_readmes_example_runs_from_a_git_install_and_from_a_wheel(checkout, 
 @pytest.mark.parametrize(
     ("name", "flags", "rows"),
     [
-        ("delivery", ["--seconds=0.02", "--rounds=1"], 7),
+        ("delivery", ["--seconds=0.02", "--rounds=1"], 10),
+        ("files", ["--scale=0.01", "--rounds=1"], 2),
         ("startup", ["--rounds=1"], 4),
         ("overhead", ["--seconds=0.02", "--rounds=2", "--only=Crop"], 1),
         ("stall", ["--steps=2", "--rounds=1"], 3),
