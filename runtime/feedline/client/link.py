@@ -193,7 +193,9 @@ class Link(threading.Thread):
         match message.WhichOneof("kind"):
             case "steps":
                 layout = message.steps.layout
-                blocks, size = decode_blocks(layout, payload), len(layout) + len(payload)
+                # Blocks wait for all other lanes', and many lanes would soon hold all of the few slots.
+                views = not (message.steps.HasField("facts") and message.steps.HasField("slot"))
+                blocks, size = decode_blocks(layout, payload, views), len(layout) + len(payload)
                 del payload  # so that its slot is free by the next request, if no step is a view of it
                 delivery = Delivery(blocks, read_news(message.steps), size)
                 listener.on_steps(self, self._key(message.steps.key), delivery, message.steps.last)

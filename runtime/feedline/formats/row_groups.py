@@ -138,6 +138,11 @@ class ParquetShards(Shards):
             copies = [pa.concat_arrays(column.chunks) for column in part.columns]
             yield from pa.table(copies, names=part.column_names).to_batches(slab_rows)
             return
+        if count >= _MAX_PART_SHARE * rows and rows * group.row_bytes <= _MAX_PART_BYTES:
+            # Open decoders would hold as much, and lose their place in the cache to other lanes'.
+            table = opened.read_row_group(group.number, self._names, use_threads=False)
+            yield from table.slice(skip, count).to_batches(slab_rows)
+            return
         for batch in opened.iter_batches(slab_rows, [group.number], self._names, use_threads=False):
             if skip < batch.num_rows:
                 yield batch.slice(skip, count)

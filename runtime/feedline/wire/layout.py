@@ -126,10 +126,12 @@ class Delivery:
         return chunk
 
 
-def decode_blocks(layout: bytes, payload: Bytes) -> list[Block]:
-    """Large arrays come back as views of `payload`."""
+def decode_blocks(layout: bytes, payload: Bytes, views: bool = True) -> list[Block]:
+    """With `views`, large arrays come back as views of `payload`."""
     blocks, steps = [], 0
-    smallest_view = max(_SMALLEST_VIEW, int(len(payload) * _SMALLEST_VIEW_SHARE))
+    smallest_view = (
+        max(_SMALLEST_VIEW, int(len(payload) * _SMALLEST_VIEW_SHARE)) if views else len(payload) + 1
+    )
     try:
         for stacked, offset, data, valid in json.loads(layout):
             if offset < 0 or not 0 <= stacked < MAX_STEPS_PER_FRAME - steps:
