@@ -1,6 +1,5 @@
 """The four ways between TensorFlow's data service and Feedline, each with one worker and one reader."""
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -156,11 +155,7 @@ def killed_worker(step_seconds: float, steps: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2.0, help="the length of one measurement")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="run the cases whose name holds this, or 'killed'")
-    options = parser.parse_args()
+    options = harness.timing_options(__doc__, seconds=2.0, rounds=5)
     cases = [case for case in CASES if options.only in case.name]
     columns = ["Element", "Path", "Rate", "Ratio to path 1", "Target"]
     if cases:
