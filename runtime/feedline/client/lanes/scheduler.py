@@ -32,7 +32,7 @@ NEWS_PATIENCE_SECONDS = 2.0
 _REQUESTS_PER_PEER = 4
 _REQUESTS_PER_LANE = 2
 _RUNS_AHEAD = 4
-# Lanes refill their shuffle windows at the same step, and that pause must not reach the trainer.
+# A lane pauses to refill its shuffle window, and that must not reach the trainer.
 _LEAST_STEPS_AHEAD = 16
 # No step is whole until each lane has had its turn, so long runs at once would starve the trainer.
 _RUN_GROWTH = 3
