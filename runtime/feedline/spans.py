@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Details = Mapping[str, str | int]
+INSTANT_NS = 1000
+"""How long something that takes no time is drawn."""
 
 
 class Span(NamedTuple):
@@ -14,6 +16,26 @@ class Span(NamedTuple):
     start_ns: int  # by time.monotonic_ns()
     end_ns: int
     details: Details
+
+
+class ArrayNote(NamedTuple):
+    """What a trace says of an array. It keeps no memory alive, and makes its text only when asked."""
+
+    dtype: object
+    shape: tuple[int, ...]
+    nbytes: int
+
+    @classmethod
+    def of(cls, array: Any) -> "ArrayNote":
+        return cls(array.dtype, array.shape, array.nbytes)
+
+    @property
+    def details(self) -> Details:
+        return {"dtype": str(self.dtype), "shape": str(list(self.shape)), "bytes": self.nbytes}
+
+    def instant(self, row: str, at_ns: int, details: Details) -> Span:
+        name = f"{self.dtype}{list(self.shape)}"
+        return Span(row, name, at_ns, at_ns + INSTANT_NS, {**details, **self.details})
 
 
 class Recorder:

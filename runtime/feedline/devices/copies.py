@@ -8,7 +8,7 @@ from typing import Any
 from feedline import spans
 from feedline.devices.device import HOST, Array, Device
 from feedline.devices.executor import OrderedExecutor
-from feedline.devices.handle import TensorHandle, describe, dtype_name
+from feedline.devices.handle import TensorHandle
 
 COPIES_ROW = "device copies"
 MEMORY_ROW = "device memory"
@@ -55,18 +55,11 @@ class CopyNode:
         recorder = spans.recorder
         if not (sink := self._sink or (recorder.add if recorder else None)):
             return
-        now = time.monotonic_ns()
-        details = {
-            **self._details,
-            "dtype": dtype_name(array),
-            "shape": str(list(array.shape)),
-            "bytes": array.nbytes,
-        }
+        now, note = time.monotonic_ns(), spans.ArrayNote.of(array)
         timed = {"device_us": sum(device_ns) // 1000} if device_ns else {}
-        sink(spans.Span(COPIES_ROW, f"{self.source.device} to {self.device}", began_ns, now, details | timed))
-        sink(
-            spans.Span(MEMORY_ROW, describe(array), now, now + 1000, {**details, "region": repr(self.device)})
-        )
+        details = {**self._details, **note.details, **timed}
+        sink(spans.Span(COPIES_ROW, f"{self.source.device} to {self.device}", began_ns, now, details))
+        sink(note.instant(MEMORY_ROW, now, {**self._details, "region": repr(self.device)}))
 
     def __repr__(self) -> str:
         destination = self.destination or "a new mirror"

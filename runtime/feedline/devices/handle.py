@@ -76,12 +76,5 @@ class TensorHandle:
     def __repr__(self) -> str:
         if self._tensor is _PENDING:
             return f"<{'poisoned' if self.poisoned else 'pending'} tensor on {self.device}>"
-        return f"<{describe(self._tensor)} on {self.device}>"
-
-
-def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def describe(tensor: Any) -> str:
-    return f"{dtype_name(tensor)}{list(tensor.shape)}"
+        dtype = str(self._tensor.dtype).removeprefix("torch.")
+        return f"<{dtype}{list(self._tensor.shape)} on {self.device}>"

@@ -123,15 +123,13 @@ class Answer:
             "reader": self._run.info.reader,
             "region": region,
         }
-        arrays = [(leaf.dtype, leaf.shape, leaf.nbytes) for _, leaf in block.leaves[:_MOST_ANNOTATED_ARRAYS]]
+        notes = [spans.ArrayNote.of(leaf) for _, leaf in block.leaves[:_MOST_ANNOTATED_ARRAYS]]
 
         def make() -> Iterator[spans.Span]:
-            for index, (dtype, shape, size) in enumerate(arrays):
-                details = {**common, "dtype": str(dtype), "shape": str(list(shape)), "bytes": size}
-                start = now + 1000 * index
-                yield spans.Span("memory", f"{dtype}{list(shape)}", start, start + 1000, details)
+            for index, note in enumerate(notes):
+                yield note.instant("memory", now + index * spans.INSTANT_NS, common)
 
-        recorder.add_later(len(arrays), make)
+        recorder.add_later(len(notes), make)
 
     def _begin_frame(self, first: FlatBlock) -> Packer:
         if first.size > FROM_WORKER.payload:
