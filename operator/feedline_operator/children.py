@@ -7,11 +7,11 @@ from typing import Self
 
 from feedline_operator.api.base import Resource
 from feedline_operator.api.kinds import POD, Kind, Manifest
-from feedline_operator.kube.client import ApiError, Client, key_of
+from feedline_operator.kube.client import ApiError, Client
 from feedline_operator.kube.mirror import children_selector
 from feedline_operator.objects.conditions import Finding, Problem
 from feedline_operator.objects.drift import satisfies, stamped
-from feedline_operator.objects.metadata import is_owned_by, name_of
+from feedline_operator.objects.metadata import is_owned_by, key_of, name_of
 
 log = logging.getLogger(__name__)
 

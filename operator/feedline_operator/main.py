@@ -32,7 +32,7 @@ def operator(
     ] = "localhost/feedline-worker-gpu:dev",
     tensorflow_image: Annotated[
         str, typer.Option(envvar="FEEDLINE_TENSORFLOW_IMAGE", help="That of one whose engine is tensorflow.")
-    ] = "localhost/feedline-tensorflow:dev",
+    ] = OperatorConfig.tensorflow_image,
     pod_defaults: Annotated[
         str,
         typer.Option(

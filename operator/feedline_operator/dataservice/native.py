@@ -7,14 +7,15 @@ from feedline_operator.api.kinds import Manifest
 from feedline_operator.dataservice import names
 from feedline_operator.dataservice.gpus import PROCESSES_PER_GPU
 from feedline_operator.dataservice.names import DISPATCHER, WORKER
-from feedline_operator.dataservice.servers import (
-    DRAIN_SECONDS,
+from feedline_operator.dataservice.servers import DRAIN_SECONDS, server_template
+from feedline_operator.objects.merge import merge
+from feedline_operator.objects.pods import (
     container_overlay,
-    server_template,
+    field_variable,
+    literal,
+    tls_overlay,
     volume_overlay,
 )
-from feedline_operator.objects.merge import merge
-from feedline_operator.objects.pods import field_variable, literal, tls_overlay
 
 CODE_PATH = "/feedline/code"
 

@@ -8,7 +8,6 @@ from feedline_operator.api.dataservice import DataService, Defaults
 from feedline_operator.api.kinds import (
     CONFIG_MAP,
     DEPLOYMENT,
-    EVENT,
     NETWORK_POLICY,
     POD,
     REPLICA_SET,
@@ -32,6 +31,7 @@ from feedline_operator.dataservice.tensorflow import build_journal
 from feedline_operator.dataservice.tracking import Reading
 from feedline_operator.dataservice.workloads import build_dispatcher, build_workers, workers_kind
 from feedline_operator.kube.client import Client
+from feedline_operator.kube.events import events_about
 from feedline_operator.objects.conditions import Problem
 from feedline_operator.objects.diagnosis import (
     diagnose,
@@ -134,7 +134,7 @@ class DataServiceReconciler:
         if rollout.may_be_refused(workload):
             return await self._examine_refusal(workload)
         if pod := min(filter(is_being_created, pods), key=name_of, default=None):
-            problem = diagnose_creation(pod, await self._events(pod))
+            problem = diagnose_creation(pod, await events_about(self._client, pod))
             return Workload(workload, problem, unexplained=problem is None)
         if unready := sorted(filter(unready_since, pods), key=name_of):
             problem = next(filter(None, (diagnose_readiness(pod, now) for pod in unready)), None)
@@ -144,7 +144,7 @@ class DataServiceReconciler:
     async def _examine_refusal(self, workload: Manifest) -> Workload:
         if workload["kind"] == STATEFUL_SET.name:
             # It has no conditions, and its latest event may still be about an earlier template.
-            event = latest_event(await self._events(workload))
+            event = latest_event(await events_about(self._client, workload))
             refused = event and event["reason"] == "FailedCreate"
             problem = Problem("PodsRefused", event["message"]) if event and refused else None
             return Workload(workload, problem, unexplained=True)
@@ -152,11 +152,6 @@ class DataServiceReconciler:
         replica_sets = await self._client.find(REPLICA_SET, workload["metadata"]["namespace"], labels=labels)
         problem = rollout.refusal_of(workload, replica_sets)
         return Workload(workload, problem, unexplained=problem is None)
-
-    async def _events(self, manifest: Manifest) -> list[Manifest]:
-        metadata = manifest["metadata"]
-        fields = f"involvedObject.uid={metadata['uid']}"
-        return await self._client.find(EVENT, metadata["namespace"], fields=fields)
 
 
 async def _keep_only(children: Children, kind: Kind, wanted: Iterable[Manifest | None]) -> None:

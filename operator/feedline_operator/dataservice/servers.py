@@ -40,17 +40,6 @@ def server_template(service: DataService, component: str, command: list[str], fl
     return template
 
 
-def container_overlay(component: str, **fields: object) -> Manifest:
-    return {"spec": {"containers": [{"name": component, **fields}]}}
-
-
-def volume_overlay(component: str, name: str, path: str, *, read_only: bool, **source: Manifest) -> Manifest:
-    mount = {"name": name, "mountPath": path, **({"readOnly": True} if read_only else {})}
-    overlay = container_overlay(component, volumeMounts=[mount])
-    overlay["spec"]["volumes"] = [{"name": name, **source}]
-    return overlay
-
-
 def customize(ours: Manifest, defaults: ServerDefaults, theirs: PodTemplate | None) -> Manifest:
     """Lays the installation's settings over ours, and the resource's over both."""
     template = customized(ours, defaults.template or {})

@@ -4,10 +4,10 @@ from feedline_operator.api.dataservice import DataService, service_address
 from feedline_operator.api.kinds import VOLUME_CLAIM, Manifest
 from feedline_operator.dataservice import names
 from feedline_operator.dataservice.names import DISPATCHER, WORKER
-from feedline_operator.dataservice.servers import container_overlay, server_template, volume_overlay
+from feedline_operator.dataservice.servers import server_template
 from feedline_operator.objects.merge import merge
 from feedline_operator.objects.metadata import child
-from feedline_operator.objects.pods import field_variable
+from feedline_operator.objects.pods import container_overlay, field_variable, volume_overlay
 
 JOURNAL_PATH = "/feedline/journal"
 

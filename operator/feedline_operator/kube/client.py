@@ -11,7 +11,7 @@ import aiohttp
 
 from feedline_operator import metrics
 from feedline_operator.api.kinds import Key, Kind, Manifest
-from feedline_operator.objects.metadata import MANAGER, name_of
+from feedline_operator.objects.metadata import MANAGER, key_of
 
 _CONNECT_SECONDS = 10
 _REQUEST_SECONDS = 20
@@ -218,10 +218,6 @@ class Client:
         except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
             cause = str(error) or type(error).__name__
             raise ApiError(None, f"no answer from the API server: {cause}") from error
-
-
-def key_of(manifest: Manifest) -> Key:
-    return Key(manifest["metadata"]["namespace"], name_of(manifest))
 
 
 def _as_yaml(manifest: Manifest) -> str:

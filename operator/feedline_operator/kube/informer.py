@@ -11,9 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from feedline_operator.api.kinds import Kind
-from feedline_operator.kube.client import ApiError, Client, key_of
+from feedline_operator.kube.client import ApiError, Client
 from feedline_operator.kube.mirror import Mirror, version_of
 from feedline_operator.kube.watches import Listener
+from feedline_operator.objects.metadata import key_of
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import aiohttp
 
 from feedline_operator.api.kinds import Key, Kind, Manifest
-from feedline_operator.kube.client import Client, key_of
-from feedline_operator.objects.metadata import MANAGED_BY_LABEL, MANAGER
+from feedline_operator.kube.client import Client
+from feedline_operator.objects.metadata import MANAGED_BY_LABEL, MANAGER, key_of
 
 MANAGED = f"{MANAGED_BY_LABEL}={MANAGER}"
 """Selects every child of ours."""

@@ -1,8 +1,7 @@
 """Lays a user's pod template over ours, where the defaults that would break it give way."""
 
-from typing import Any
-
 from feedline_operator.api.kinds import Manifest
+from feedline_operator.objects.loose import list_at, value_at
 from feedline_operator.objects.merge import merge
 
 
@@ -14,8 +13,8 @@ def customized(ours: Manifest, theirs: Manifest) -> Manifest:
 def _concessions(spec: Manifest) -> Manifest:
     concessions: Manifest = {}
     main = spec["containers"][0]
-    parts = [spec, *spec["containers"], *_items(spec, "initContainers")]
-    if any(_field(part, "securityContext", "runAsUser") == 0 for part in parts):
+    parts = [spec, *spec["containers"], *list_at(spec, "initContainers")]
+    if any(value_at(part, "securityContext", "runAsUser") == 0 for part in parts):
         concessions["securityContext"] = {"runAsNonRoot": None}
     if _is_privileged(main):
         concessions["containers"] = [
@@ -28,17 +27,5 @@ def _concessions(spec: Manifest) -> Manifest:
 
 
 def _is_privileged(container: Manifest) -> bool:
-    added = _items(container, "securityContext", "capabilities", "add")
-    return bool(_field(container, "securityContext", "privileged")) or "CAP_SYS_ADMIN" in added
-
-
-def _field(value: Any, *path: str) -> Any:
-    """None where the template is malformed, which is for the API server to report."""
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def _items(value: Any, *path: str) -> list[Any]:
-    items = _field(value, *path)
-    return items if isinstance(items, list) else []
+    added = list_at(container, "securityContext", "capabilities", "add")
+    return bool(value_at(container, "securityContext", "privileged")) or "CAP_SYS_ADMIN" in added

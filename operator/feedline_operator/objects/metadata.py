@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from feedline_operator.api.base import Resource
-from feedline_operator.api.kinds import Kind, Manifest
+from feedline_operator.api.kinds import Key, Kind, Manifest
 
 COMPONENT_LABEL = "app.kubernetes.io/component"
 MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
@@ -49,6 +49,10 @@ def child(owner: Resource, kind: Kind, name: str, component: str, **body: object
 
 def name_of(manifest: Manifest) -> str:
     return str(manifest["metadata"]["name"])
+
+
+def key_of(manifest: Manifest) -> Key:
+    return Key(manifest["metadata"]["namespace"], name_of(manifest))
 
 
 def is_owned_by(manifest: Manifest, uid: str) -> bool:

@@ -36,20 +36,23 @@ def base_template(container: Manifest) -> Manifest:
     }
 
 
+def container_overlay(container: str, **fields: object) -> Manifest:
+    return {"spec": {"containers": [{"name": container, **fields}]}}
+
+
+def volume_overlay(container: str, name: str, path: str, *, read_only: bool, **source: Manifest) -> Manifest:
+    mount = {"name": name, "mountPath": path, **({"readOnly": True} if read_only else {})}
+    overlay = container_overlay(container, volumeMounts=[mount])
+    overlay["spec"]["volumes"] = [{"name": name, **source}]
+    return overlay
+
+
 def tls_overlay(container: str, secret_name: str) -> Manifest:
     """A template to merge over a pod's, which gives the container its certificate."""
+    secret = {"secretName": secret_name, "defaultMode": 0o440}
     # The whole volume and no subPath, which the kubelet would never refresh.
-    mount = {"name": "feedline-tls", "mountPath": TLS_PATH, "readOnly": True}
-    return {
-        "spec": {
-            "containers": [
-                {"name": container, "env": variables({"FEEDLINE_TLS_DIR": TLS_PATH}), "volumeMounts": [mount]}
-            ],
-            "volumes": [
-                {"name": "feedline-tls", "secret": {"secretName": secret_name, "defaultMode": 0o440}}
-            ],
-        }
-    }
+    volume = volume_overlay(container, "feedline-tls", TLS_PATH, read_only=True, secret=secret)
+    return merge(container_overlay(container, env=variables({"FEEDLINE_TLS_DIR": TLS_PATH})), volume)
 
 
 def literal(text: str) -> str:

@@ -8,6 +8,7 @@ from feedline_operator.api.kinds import JOB, Manifest
 from feedline_operator.api.tpujob import TPUJob
 from feedline_operator.config import OperatorConfig
 from feedline_operator.objects.concessions import customized
+from feedline_operator.objects.loose import extended, without
 from feedline_operator.objects.merge import merge
 from feedline_operator.objects.metadata import child, digest, labels
 from feedline_operator.objects.pods import base_template, field_variable, tls_overlay, variables
@@ -26,7 +27,6 @@ from feedline_operator.tpujob.hosts import (
     spec_digest,
     subdomain,
 )
-from feedline_operator.tpujob.loose import extended, without
 from feedline_operator.tpujob.placement import off_the_hosts_pool, off_tpus, on_tpus
 from feedline_operator.tpujob.programs import as_tensorflow_server, with_muster
 

@@ -3,10 +3,10 @@
 from feedline.tpu import ConfigError, Gang, coordinator_environment, slice_environment
 from feedline_operator.api.tpujob import TPUJob
 from feedline_operator.objects.conditions import Problem
+from feedline_operator.objects.loose import map_at
 from feedline_operator.objects.quantities import amount_of
 from feedline_operator.tpujob.hosts import gang_of, shape_of
 from feedline_operator.tpujob.job import trainer_name
-from feedline_operator.tpujob.loose import map_at
 from feedline_operator.tpujob.placement import TPU_RESOURCE
 
 # Linux's limit on NAME=VALUE with its closing zero. Past it, a program cannot be started.

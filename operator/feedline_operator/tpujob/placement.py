@@ -2,9 +2,9 @@
 
 from feedline.tpu import SliceShape
 from feedline_operator.api.kinds import GROUP, Manifest
+from feedline_operator.objects.loose import extended, without
 from feedline_operator.objects.merge import merge
 from feedline_operator.objects.metadata import digest
-from feedline_operator.tpujob.loose import extended, without
 
 TPU_RESOURCE = "google.com/tpu"
 ACCELERATOR_LABEL = "cloud.google.com/gke-tpu-accelerator"

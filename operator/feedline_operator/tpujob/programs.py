@@ -5,10 +5,10 @@ import re
 from feedline.tpu import Gang, program_source
 from feedline_operator.api.kinds import Manifest
 from feedline_operator.api.tpujob import TPUJob
+from feedline_operator.objects.loose import map_at, maps_in
 from feedline_operator.objects.merge import merge
 from feedline_operator.objects.pods import literal
 from feedline_operator.tpujob.hosts import host_name, slice_name
-from feedline_operator.tpujob.loose import map_at, maps_in
 
 MUSTER = "muster"
 

@@ -15,19 +15,20 @@ from feedline_operator.api.tpujob import TPUJob
 from feedline_operator.api.tpujob_status import FINAL_STATES, JobProgress, Launch
 from feedline_operator.children import BlockedError, Children
 from feedline_operator.config import OperatorConfig
-from feedline_operator.kube.client import ApiError, Client, key_of
+from feedline_operator.kube.client import ApiError, Client
+from feedline_operator.kube.events import events_about
 from feedline_operator.kube.mirror import children_selector
 from feedline_operator.objects.conditions import Finding, Problem
 from feedline_operator.objects.diagnosis import diagnose_creation, is_being_created, is_finished, latest_event
+from feedline_operator.objects.loose import map_at
 from feedline_operator.objects.merge import merge
-from feedline_operator.objects.metadata import is_terminating, name_of
+from feedline_operator.objects.metadata import is_terminating, key_of, name_of
 from feedline_operator.reconciler import Input, Outcome
 from feedline_operator.tpujob.attempt import Attempt, assess, current_jobs
 from feedline_operator.tpujob.ending import confirm
 from feedline_operator.tpujob.hosts import coordinator_name, data_service_key, spec_digest
 from feedline_operator.tpujob.job import build_jobs, trainer_name
 from feedline_operator.tpujob.limits import problem_with
-from feedline_operator.tpujob.loose import map_at
 from feedline_operator.tpujob.orders import Order, close_job, release_pods, stop_orphans, stop_pods
 from feedline_operator.tpujob.pods import Pods, trimmed
 from feedline_operator.tpujob.roster import Host, hosts_of, hosts_of_deleted
@@ -157,7 +158,11 @@ class TPUJobReconciler:
         unseen = {
             name_of(host.batch_job): host.batch_job for host in attempt.unseen if not host.has_lost_its_job
         }
-        announced = {name for name, each in unseen.items() if await self._events(each, "reason=Completed")}
+        announced = {
+            name
+            for name, each in unseen.items()
+            if await events_about(self._client, each, "reason=Completed")
+        }
         return confirm(attempt, job.status.attempt, killings, announced, now)
 
     async def _clean_up(self, job: TPUJob, children: Children, pods: Pods, now: datetime) -> Outcome:
@@ -209,16 +214,11 @@ class TPUJobReconciler:
     async def _reported_problem(self, hosts: list[Host]) -> Problem | None:
         """A Job tells of a quota or an admission policy only in events, and so does a kubelet of a volume."""
         if batch_job := next((host.batch_job for host in hosts if not host.had_pod), None):
-            refusal = latest_event(await self._events(batch_job, "reason=FailedCreate"))
+            refusal = latest_event(await events_about(self._client, batch_job, "reason=FailedCreate"))
             return Problem("PodsRefused", refusal["message"]) if refusal else None
         if pod := next((host.pod for host in hosts if host.pod and is_being_created(host.pod)), None):
-            return diagnose_creation(pod, await self._events(pod, "type=Warning"))
+            return diagnose_creation(pod, await events_about(self._client, pod, "type=Warning"))
         return None
-
-    async def _events(self, about: Manifest, fields: str) -> list[Manifest]:
-        metadata = about["metadata"]
-        fields = f"involvedObject.uid={metadata['uid']},{fields}"
-        return await self._client.find(EVENT, metadata["namespace"], fields=fields)
 
 
 async def read_pods(client: Client, job: TPUJob) -> Pods:

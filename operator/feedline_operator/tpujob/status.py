@@ -9,7 +9,7 @@ from typing import Any
 from feedline.tpu import ConfigError
 from feedline_operator.api.kinds import Manifest
 from feedline_operator.api.tpujob import TPUJob
-from feedline_operator.api.tpujob_status import Incident, Launch, ResolverStatus, State
+from feedline_operator.api.tpujob_status import FINAL_STATES, Incident, Launch, ResolverStatus, State
 from feedline_operator.objects.conditions import Finding, Problem, build_condition, news
 from feedline_operator.objects.diagnosis import is_being_created, is_finished
 from feedline_operator.objects.metadata import name_of
@@ -65,7 +65,7 @@ def decide(job: TPUJob, observed: Observed, now: datetime) -> Outcome:
         conditions.append(
             build_condition(job, SUSPENDED, False, Finding("Resumed", "The job was resumed"), now)
         )
-    if step.state in ("Succeeded", "Failed"):
+    if step.state in FINAL_STATES:
         conditions.append(build_condition(job, step.state, True, step.why, now))
         changes |= {"completion_time": now, "launch": None, "restart_time": None}
 

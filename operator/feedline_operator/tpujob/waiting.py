@@ -4,8 +4,8 @@ from feedline_operator.api.kinds import Manifest
 from feedline_operator.api.tpujob import TPUJob
 from feedline_operator.objects.conditions import Finding, Problem, true_condition
 from feedline_operator.objects.diagnosis import diagnose
+from feedline_operator.objects.loose import map_at
 from feedline_operator.objects.metadata import name_of
-from feedline_operator.tpujob.loose import map_at
 from feedline_operator.tpujob.placement import ACCELERATOR_LABEL, TOPOLOGY_LABEL
 from feedline_operator.tpujob.roster import Host
 

@@ -9,10 +9,21 @@ from typing import Any
 from feedline_operator.api.kinds import Manifest
 
 
-def map_at(value: Any, *path: str) -> Manifest:
+def value_at(value: Any, *path: str) -> Any:
+    """None where the path leads nowhere."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
-    return value if isinstance(value, dict) else {}
+    return value
+
+
+def map_at(value: Any, *path: str) -> Manifest:
+    found = value_at(value, *path)
+    return found if isinstance(found, dict) else {}
+
+
+def list_at(value: Any, *path: str) -> list[Any]:
+    found = value_at(value, *path)
+    return found if isinstance(found, list) else []
 
 
 def maps_in(value: Any) -> list[Manifest]:
