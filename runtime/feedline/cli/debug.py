@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from feedline.cli import options, tables
+from feedline.cli import options
 from feedline.errors import ConfigError, PipelineError
 from feedline.pipeline.arguments import MAX_COUNT, whole_number
 from feedline.pipeline.plan import Plan, Position, Reading
@@ -15,7 +15,6 @@ from feedline.pipeline.plan import Plan, Position, Reading
 if TYPE_CHECKING:
     from feedline.pipeline.builder import Pipeline
     from feedline.profiler.replay import Replay
-    from feedline.profiler.summary import FieldSummary
 
 
 def debug(
@@ -46,6 +45,7 @@ def debug(
             f"--dump needs a new or empty folder, since dumps cannot be mixed, and {dump} is not"
         )
     pipeline = options.load_entrypoint(entrypoint, args, params)
+    from feedline.cli.debug_report import show_replay
     from feedline.profiler.replay import replay
 
     console, replays = Console(), []
@@ -57,7 +57,7 @@ def debug(
         )
         lanes_position, closed_up = _close_up(pipeline, plan, position) if plan.regroups else (position, None)
         replays.append(replay(entrypoint, pipeline, plan, lanes_position, dump))
-        _show(console, replays[-1], [stage.name for stage in pipeline.batch_stages])
+        show_replay(console, replays[-1], [stage.name for stage in pipeline.batch_stages])
         recording = replays[-1].recording
         if plan.regroups and (lanes_position != position or len(recording.records) < plan.batch):
             first = plan.step_index(lanes_position)
@@ -105,75 +105,17 @@ def _position(plan: Plan, epoch: int, step: int) -> Position:
     return Position(epoch, step * plan.batch)
 
 
-def _show(console: Console, replay: "Replay", batch_stages: list[str]) -> None:
-    from feedline.profiler.summary import origins, summarise
-
-    captions = _captions(replay)
-    separator = "; " if any(" " in caption for caption in captions) else " "
-    console.print(tables.text(f"Records: {separator.join(captions)}"))
-    summaries = summarise(replay.recording)
-    rows = [
-        (
-            s.stage,
-            s.field,
-            s.dtype,
-            s.shape,
-            _number(s.low),
-            _number(s.high),
-            *((s.nans, s.infinities) if s.inspected else "??"),
-        )
-        for s in summaries
-    ]
-    console.print(tables.table(("Stage", "Field", "Type", "Shape"), ("Min", "Max", "NaN", "Inf"), rows))
-    for index, origin in enumerate(found := origins(summaries)):
-        # A stage that gets the whole batch may have moved its rows.
-        recording = replay.recording
-        records = (
-            None
-            if origin.stage in batch_stages
-            else recording.captions_by_stage.get(origin.stage, recording.captions)
-        )
-        console.print(
-            tables.text(_trouble(origin, "also" if index else "first", records), "red"), soft_wrap=True
-        )
-    if not found and not replay.error:
-        console.print(
-            "No NaN or Inf."
-            if all(s.inspected for s in summaries)
-            else "No NaN or Inf, but ? was not looked into."
-        )
-    console.print()
-
-
-def _trouble(summary: "FieldSummary", turn: str, records: list[str] | None) -> str:
-    what = " and ".join(name for name, count in (("NaN", summary.nans), ("Inf", summary.infinities)) if count)
-    places = [str(records[row] if records else row) for row in summary.spoilt_rows]
-    where = (
-        f", {'record' if records else 'row'}{'s' * (len(places) > 1)} {', '.join(places)}" if places else ""
-    )
-    return f"{what} {turn} in {summary.stage}, field {summary.field}{where}"
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _captions(replay: "Replay") -> list[str]:
-    records = replay.recording.captions
-    valid = [True] * len(records) if replay.valid is None else replay.valid.tolist()
-    return [f"{record}{'' if real else '(pad)'}" for record, real in zip(records, valid, strict=True)]
-
-
 def _save(path: Path, replays: list["Replay"]) -> None:
-    from feedline.profiler.tensors import save_batches
+    from feedline.profiler.npz import save_batches
 
     with options.writing(path):
         save_batches(path, {f"rank{each.rank}/" if replays[1:] else "": each.fields() for each in replays})
 
 
 def _draw(path: Path, replays: list["Replay"]) -> None:
+    from feedline.cli.debug_report import row_captions
     from feedline.profiler.contact_sheet import find_images, save_contact_sheet
 
     images = [image for each in replays for image in find_images(each.fields(), len(each.recording.records))]
     with options.writing(path):
-        save_contact_sheet(path, images, [caption for each in replays for caption in _captions(each)])
+        save_contact_sheet(path, images, [caption for each in replays for caption in row_captions(each)])

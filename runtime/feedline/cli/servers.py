@@ -3,8 +3,7 @@
 import logging
 import os
 import queue
-import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ from typing import Annotated
 import typer
 
 from feedline.cli import options
+from feedline.cli.signals import on_stop_signals
 from feedline.errors import FeedlineError
 from feedline.pipeline.arguments import MAX_COUNT
 from feedline.pipeline.costs import Sampling
@@ -42,7 +42,7 @@ def dispatcher(
     """Run a dispatcher, which tells readers who the workers are."""
     configure_logging(log_level, "dispatcher")
     stop: queue.SimpleQueue[None] = queue.SimpleQueue()
-    _on_stop_signals(lambda: stop.put(None))
+    on_stop_signals(lambda: stop.put(None))
     with _reporting_to(owner) as parent:
         server = Dispatcher(Ports(host, port, http_port, credentials_for(tls_dir, as_server=True)), profiler)
         server.start()
@@ -139,13 +139,8 @@ def worker(
             ),
         )
         server = Worker(config)
-        _on_stop_signals(server.stop)
+        on_stop_signals(server.stop)
         server.run(parent.report_ready)
-
-
-def _on_stop_signals(stop: Callable[[], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop())
 
 
 @contextmanager

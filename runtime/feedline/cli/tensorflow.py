@@ -1,14 +1,13 @@
 """`feedline tensorflow dispatcher` and `feedline tensorflow worker`."""
 
 import os
-import signal
-import threading
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from feedline.cli import options
+from feedline.cli.signals import stop_event
 from feedline.errors import ConfigError
 from feedline.service.logs import configure_logging
 from feedline.service.stock.launcher import StockPorts, run_dispatcher, run_worker
@@ -44,7 +43,7 @@ def dispatcher(
 ) -> None:
     """Run TensorFlow's DispatchServer, with probes, a clean stop and one profiler for all workers."""
     configure_logging(log_level, "dispatcher")
-    run_dispatcher(_ports(host, port, http_port), profiler_port, journal, give_up_after, _stop_on_signals())
+    run_dispatcher(_ports(host, port, http_port), profiler_port, journal, give_up_after, stop_event())
 
 
 @app.command()
@@ -60,7 +59,7 @@ def worker(
 ) -> None:
     """Run TensorFlow's WorkerServer, with probes and a clean stop."""
     configure_logging(log_level, "worker")
-    run_worker(_ports(host, port, http_port), Address.parse(dispatcher), advertise_host, _stop_on_signals())
+    run_worker(_ports(host, port, http_port), Address.parse(dispatcher), advertise_host, stop_event())
 
 
 def _ports(host: str, port: int, http_port: int | None) -> StockPorts:
@@ -69,11 +68,3 @@ def _ports(host: str, port: int, http_port: int | None) -> StockPorts:
     if not is_wildcard(host):
         raise ConfigError(f"TensorFlow's servers listen on every interface, so --host cannot be {host}")
     return StockPorts(host=host, grpc=port, http=http_port)
-
-
-def _stop_on_signals() -> threading.Event:
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # On another thread, since the interrupted one may hold the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    return stop

@@ -11,11 +11,12 @@ import pyarrow.parquet as pq
 
 from feedline.devices.device import Array
 from feedline.errors import ConfigError, DataError
-from feedline.formats.arrow_values import describe, to_column
+from feedline.formats.arrow_values import to_column
 from feedline.formats.columns import require_columns
 from feedline.formats.files import BLOCK_BYTES, File, LocalFile, map_files
 from feedline.formats.identity import digest, identify
 from feedline.formats.limits import check_expansion, too_large
+from feedline.formats.parquet_types import common_types, fill_scalar, lacks_a_type
 from feedline.pipeline.fingerprint import Fingerprint
 from feedline.pipeline.nest import detach
 from feedline.pipeline.shards import Mark, Piece, Shards, Slab
@@ -85,10 +86,10 @@ class ParquetShards(Shards):
         # Writers often give an empty file no columns, or no types.
         tables = [(file, schema) for file, (rows, schema) in zip(files, summaries, strict=True) if rows]
         self._names: list[str] = columns or (tables[0][1].names if tables else [])
-        self._types = types = _common_types(tables, self._names, exactly=columns is None)
+        self._types = types = common_types(tables, self._names, exactly=columns is None)
         if tables:
             require_columns(tables[0][0], list(fill), self._names, ConfigError)
-        self._fill = {name: _scalar(name, fill[name], types[name]) for name in fill if name in types}
+        self._fill = {name: fill_scalar(name, fill[name], types[name]) for name in fill if name in types}
         rows = digest(b"%d" % size for size in self.sizes)
         self._fingerprint = {"format": self.name, "records": sum(self.sizes), **identify(files), "rows": rows}
 
@@ -116,7 +117,7 @@ class ParquetShards(Shards):
 
     def _column(self, batch: Any, name: str) -> Array:
         array = batch.column(name)
-        if array.type != self._types[name] and _lacks_a_type(array.type) and self._types[name] is not None:
+        if array.type != self._types[name] and lacks_a_type(array.type) and self._types[name] is not None:
             array = array.cast(self._types[name])
         if array.null_count and name in self._fill:
             array = array.cast(self._fill[name].type).fill_null(self._fill[name])
@@ -207,53 +208,3 @@ def _reading(file: File) -> Iterator[None]:
         if is_transient(error) or isinstance(error, MemoryError | PermissionError):
             raise
         raise DataError(f"{file.name} is truncated, damaged or not Parquet: {error}") from error
-
-
-def _common_types(tables: list[tuple[File, Any]], names: list[str], exactly: bool) -> dict[str, Any]:
-    """A file in which a column is all null may not know its type, and then agrees with any."""
-    first: dict[str, tuple[File, Any, str]] = {}
-    seen: set[int] = set()
-    for file, schema in tables:
-        if id(schema) in seen:
-            continue
-        require_columns(file, names, schema.names, DataError if seen else ConfigError, exactly)
-        seen.add(id(schema))
-        for name in names:
-            if schema.get_field_index(name) < 0:
-                raise DataError(f"{file.name} has several columns named {name!r}")
-            kind = schema.field(name).type
-            try:
-                described = describe(kind)
-            except ValueError as error:
-                raise DataError(f"{file.name}: column {name!r} {error}") from None
-            if not pa.types.is_null(kind):
-                other, _, expected = first.setdefault(name, (file, kind, described))
-                if described != expected and (merged := _merged(first[name][1], kind)):
-                    first[name] = other, merged, describe(merged)
-                elif described != expected:
-                    raise DataError(
-                        f"column {name!r} is {expected} in {other.name}, but {described} in {file.name}"
-                    )
-    return {name: first[name][1] if name in first else None for name in names}
-
-
-def _lacks_a_type(kind: Any) -> bool:
-    """As a column of lists does that are all empty."""
-    return pa.types.is_null(kind) or any(_lacks_a_type(kind.field(at).type) for at in range(kind.num_fields))
-
-
-def _merged(one: Any, other: Any) -> Any:
-    """The type that fills in what either lacks, if they differ in nothing else."""
-    if not (_lacks_a_type(one) or _lacks_a_type(other)):
-        return None
-    try:
-        return pa.unify_schemas([pa.schema([("", kind)]) for kind in (one, other)]).field(0).type
-    except pa.ArrowException:
-        return None
-
-
-def _scalar(name: str, value: Any, kind: Any) -> Any:
-    try:
-        return pa.scalar(value, kind.value_type if kind and pa.types.is_dictionary(kind) else kind)
-    except (pa.ArrowException, TypeError, OverflowError) as error:
-        raise ConfigError(f"fill has {value!r} for column {name!r}, whose type is {kind}: {error}") from None

@@ -1,4 +1,4 @@
-"""Calls to TensorFlow's dispatcher and workers."""
+"""The launcher's calls to TensorFlow's dispatcher and workers. A reader's are in `feedline.tfdata.stock`."""
 
 from collections.abc import Iterable
 
@@ -6,6 +6,7 @@ from google.protobuf.message import Message
 
 from feedline.errors import FeedlineError
 from feedline.service.stock import stock_pb2 as stock
+from feedline.tfdata import protocol
 from feedline.wire.rpc import Client, Response
 
 _CALL_SECONDS = 3.0
@@ -24,18 +25,18 @@ class StockClient(Client):
         return True
 
     def _ask(self, method: str, request: Message, response: type[Response]) -> Response:
-        return self.call(f"/tensorflow.data.{self.service}/{method}", request, response, _CALL_SECONDS)
+        return self.call(f"/{self.service}/{method}", request, response, _CALL_SECONDS)
 
 
 class StockWorker(StockClient):
     role = "worker"
-    service = "WorkerService"
+    service = protocol.WORKER_NAME
     cheapest_method = "GetWorkerTasks"
 
 
 class StockDispatcher(StockClient):
     role = "dispatcher"
-    service = "DispatcherService"
+    service = protocol.DISPATCHER_NAME
     cheapest_method = "GetVersion"
 
     def workers(self) -> list[str]:
