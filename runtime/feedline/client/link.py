@@ -52,6 +52,7 @@ class Caller:
     credentials: Credentials
     service_host: str
     """A worker's certificate may name this, since none can know the worker's own address."""
+    job: str = ""
 
 
 class LinkListener(Protocol):
@@ -162,6 +163,7 @@ class Link(threading.Thread):
             reader_id=self._caller.reader_id,
             pipeline=self._caller.pipeline,
             params=self._caller.params,
+            job=self._caller.job,
         )
         channel.socket.sendall(frames.encode_preamble(self.endpoint.process, channel.encrypted))
         channel.authenticate()

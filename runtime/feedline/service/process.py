@@ -22,6 +22,7 @@ from feedline.service.logs import configure_logging
 from feedline.service.session import ProcessContext, Session
 from feedline.service.supervisor import FOR_TRACE
 from feedline.service.tracing import ACTIVITY_ROW, BUSY, IDLE, Activity, trace_process
+from feedline.service.turns import Turns
 from feedline.wire import control_pb2 as control
 from feedline.wire import data_pb2 as data
 from feedline.wire import frames
@@ -30,7 +31,7 @@ from feedline.wire.identity import import_identity
 from feedline.wire.messages import encode_costs, encode_error
 from feedline.wire.tls_channel import TlsChannel
 
-log = logging.getLogger("feedline.service.process")
+log = logging.getLogger("feedline.service.process")  # __name__ is "__main__" here
 
 MAX_SESSIONS = 1024
 
@@ -48,6 +49,7 @@ class Process:
         self._activity = Activity(IDLE, time.monotonic_ns())
         self._connections = Counter(1)
         self._serving: Session | None = None
+        self._turns = Turns[Session]()
 
     def serve(self) -> None:
         """Runs until it is drained. User code runs on this, the main thread, and on no other."""
@@ -60,11 +62,16 @@ class Process:
 
     def _serve_next(self) -> bool:
         """Returns False once the drain is complete."""
-        if self._activity.name == BUSY and self._context.runnable.empty():
-            self._switch(IDLE)
-        if session := self._context.runnable.get():
-            self._take_turn(session)
+        runnable = self._context.runnable
+        if self._turns and runnable.empty():
+            self._take_turn(self._turns.pop())
             if not self._draining:
+                return True
+        else:
+            if self._activity.name == BUSY and runnable.empty():
+                self._switch(IDLE)
+            if session := runnable.get():
+                self._turns.add(session.job, session)
                 return True
         with self._lock:
             self._sessions = sessions = [each for each in self._sessions if not each.closed]
@@ -76,9 +83,12 @@ class Process:
 
     def _take_turn(self, session: Session) -> None:
         self._switch(BUSY)
-        self._serving = session
+        self._serving, job, began = session, session.job, time.monotonic()
         session.take_turn()
         self._serving = None
+        # A greeting is free, or new readers would pay for the time that another's pipeline took to build.
+        if job is not None:
+            self._turns.charge(job, time.monotonic() - began)
 
     def _switch(self, name: str) -> None:
         with self._lock:

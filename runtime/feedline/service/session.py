@@ -73,6 +73,7 @@ class Session:
         self._turns: Iterator[list[Outgoing]] | None = None
         self._lanes = OpenLanes()
         self._reader = ""
+        self.job: str | tuple[str, str] | None = None  # whose time its turns are, once it has greeted
         self._warned = False
 
         self._changed = threading.Condition()
@@ -146,6 +147,7 @@ class Session:
             raise UnavailableError(f"this address now belongs to worker {context.worker_id}")
         self._executor, code_version = context.catalog.open(hello.pipeline, hello.params)
         self._reader = reader_label(hello.pipeline, hello.reader_id)
+        self.job = hello.job or (hello.pipeline, hello.params)
         welcome = data.Welcome(
             protocol_version=min(hello.protocol_version, frames.PROTOCOL_VERSION),
             device=context.device,

@@ -18,18 +18,20 @@ class ReaderFrame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "worker_id", "pipeline", "params", "reader_id")
+    __slots__ = ("protocol_version", "worker_id", "pipeline", "params", "reader_id", "job")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     READER_ID_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     worker_id: str
     pipeline: str
     params: str
     reader_id: str
-    def __init__(self, protocol_version: _Optional[int] = ..., worker_id: _Optional[str] = ..., pipeline: _Optional[str] = ..., params: _Optional[str] = ..., reader_id: _Optional[str] = ...) -> None: ...
+    job: str
+    def __init__(self, protocol_version: _Optional[int] = ..., worker_id: _Optional[str] = ..., pipeline: _Optional[str] = ..., params: _Optional[str] = ..., reader_id: _Optional[str] = ..., job: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("key", "steps", "seed", "rank", "world_size", "repeat", "byte_limit", "isolate", "released_slots", "retired_slots", "lane", "cursor")
