@@ -69,6 +69,7 @@ class Crew(ABC):
             options.shared_memory,
             credentials,
             options.service.host,
+            options.job,
         )
         self._buffers = BufferPool(spare=8)
         self._membership = Membership(options.service, credentials, self)
@@ -114,7 +115,7 @@ class Crew(ABC):
     def on_listing(self, listing: control.Listing, settled: bool) -> None:
         name, service = self._options.pipeline, self._options.service
         workers = [worker for worker in listing.workers if self._options.only_worker in ("", worker.id)]
-        wanted = choose_endpoints(workers, self._caller.reader_id, service.host)
+        wanted = choose_endpoints(workers, self._caller.reader_id, service.host, listing.seat, name)
         with self._lock:
             if not wanted:
                 self._obstacle = f"a worker that offers {name!r}: the dispatcher at {service} has none"

@@ -64,7 +64,7 @@ class Membership(threading.Thread):
 
     def _beat(self) -> control.ReaderHeartbeatResponse | None:
         request = control.ReaderHeartbeatRequest(
-            reader=self._listener.report(), listing_version=self._listing.version
+            reader=self._listener.report(), listing_version=self._listing.version, seat=self._listing.seat
         )
         try:
             response = self._client.reader_heartbeat(request, _CALL_SECONDS)

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from feedline.errors import RefusedError, UnavailableError
 from feedline.profiler.service import Profiler
 from feedline.service.gather import Gatherer
 from feedline.service.http import Reply
@@ -15,7 +16,7 @@ from feedline.service.lane_facts import LANES, LaneCache
 from feedline.service.load import load_page
 from feedline.service.metrics import dispatcher_metrics, metrics_page
 from feedline.service.registry import Registry
-from feedline.service.server import Ports, Server
+from feedline.service.server import Method, Ports, Server
 from feedline.service.status import status_document
 from feedline.tfdata.dispatcher import TfDispatcher
 from feedline.wire import control_pb2 as control
@@ -38,14 +39,15 @@ class Dispatcher:
         self._server.add_service(
             DISPATCHER,
             {
-                "WorkerHeartbeat": self._worker_heartbeat,
-                "ReaderHeartbeat": self._reader_heartbeat,
+                "WorkerHeartbeat": _refusing(self._worker_heartbeat),
+                "ReaderHeartbeat": _refusing(self._reader_heartbeat),
                 "GetStatus": lambda request, context: self._status(),
                 "ReportTrace": self._report_trace,
             },
         )
         cache = LaneCache()
-        self._server.add_service(LANES, {"Trade": lambda request, _: cache.trade(request, time.monotonic())})
+        trade = _refusing(lambda request, _: cache.trade(request, time.monotonic()))
+        self._server.add_service(LANES, {"Trade": trade})
         self._server.add_page("/status", self._status_page)
         self._server.add_page("/load", lambda: load_page(self._status()))
         # TensorFlow's readers cannot present a certificate.
@@ -65,7 +67,7 @@ class Dispatcher:
     ) -> control.WorkerHeartbeatResponse:
         address = request.worker.address
         if not (address.id and address.processes and 0 < address.data_port < 65536):
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a worker needs an id, a process and a data port")
+            raise RefusedError("a worker needs an id, a process and a data port")
         address.host = address.host or _reachable_host(self._server.peer_host(context))
         with self._lock:
             self._registry.worker_heartbeat(request, time.monotonic())
@@ -114,6 +116,20 @@ class _Members:
     def note_waiting(self, reader: control.Reader) -> None:
         with self._lock:
             self._registry.reader_heartbeat(control.ReaderHeartbeatRequest(reader=reader), time.monotonic())
+
+
+def _refusing(method: Method) -> Method:
+    """Turns our errors into gRPC's."""
+
+    def call(request: Any, context: grpc.ServicerContext) -> Any:
+        try:
+            return method(request, context)
+        except RefusedError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except UnavailableError as error:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+
+    return call
 
 
 def _reachable_host(host: str) -> str:

@@ -4,6 +4,8 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from feedline.errors import RefusedError
+from feedline.pipeline.plan import MAX_LANES
 from feedline.wire import lanes_pb2 as lanes
 
 LANES = lanes.DESCRIPTOR.services_by_name["Lanes"]
@@ -84,6 +86,8 @@ class LaneCache:
         self._nbytes = 0
 
     def trade(self, request: lanes.TradeRequest, now: float) -> lanes.TradeResponse:
+        if len(request.facts) > MAX_LANES or any(facts.lane >= MAX_LANES for facts in request.facts):
+            raise RefusedError(f"a stream has at most {MAX_LANES} lanes")
         key = request.stream[:32], request.epoch
         with self._lock:
             self._evict(now)

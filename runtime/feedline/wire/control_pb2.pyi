@@ -159,24 +159,28 @@ class WorkerHeartbeatResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ReaderHeartbeatRequest(_message.Message):
-    __slots__ = ("reader", "leaving", "listing_version")
+    __slots__ = ("reader", "leaving", "listing_version", "seat")
     READER_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     LISTING_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
     reader: Reader
     leaving: bool
     listing_version: int
-    def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., leaving: _Optional[bool] = ..., listing_version: _Optional[int] = ...) -> None: ...
+    seat: int
+    def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., leaving: _Optional[bool] = ..., listing_version: _Optional[int] = ..., seat: _Optional[int] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("version", "workers", "pipelines")
+    __slots__ = ("version", "workers", "pipelines", "seat")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
     version: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerAddress]
     pipelines: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerAddress, _Mapping]]] = ..., pipelines: _Optional[_Iterable[str]] = ...) -> None: ...
+    seat: int
+    def __init__(self, version: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerAddress, _Mapping]]] = ..., pipelines: _Optional[_Iterable[str]] = ..., seat: _Optional[int] = ...) -> None: ...
 
 class ReaderHeartbeatResponse(_message.Message):
     __slots__ = ("listing", "settled", "capture")

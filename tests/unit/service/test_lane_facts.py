@@ -1,3 +1,7 @@
+import pytest
+
+from feedline.errors import RefusedError
+from feedline.pipeline.plan import MAX_LANES
 from feedline.service import lane_facts
 from feedline.service.lane_facts import LaneCache
 from feedline.wire.lanes_pb2 import TradeRequest
@@ -40,3 +44,9 @@ def test_it_forgets_what_is_old_and_what_does_not_fit(monkeypatch):
         True,
         True,
     ]
+
+
+@pytest.mark.parametrize("facts", [[{"lane": MAX_LANES}], [{"lane": 0}] * (MAX_LANES + 1)])
+def test_more_lanes_than_a_stream_can_have_are_refused(facts):
+    with pytest.raises(RefusedError, match=f"at most {MAX_LANES} lanes"):
+        trade(LaneCache(), *facts)

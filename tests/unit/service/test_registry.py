@@ -1,7 +1,15 @@
 import pytest
 
+from feedline.errors import RefusedError, UnavailableError
 from feedline.service.cores import usable_cores
-from feedline.service.registry import EXPIRY_SECONDS, SETTLE_SECONDS, Registry
+from feedline.service.registry import (
+    EXPIRY_SECONDS,
+    MAX_HEARTBEAT_BYTES,
+    MAX_PROCESSES,
+    SETTLE_SECONDS,
+    Registry,
+)
+from feedline.service.seats import CLOSE_UP_SECONDS
 from feedline.wire import control_pb2 as control
 
 
@@ -94,3 +102,59 @@ def test_stage_costs_are_recent_unless_nothing_was_measured_lately():
 
     assert [seconds_per_step(second, 1000, 1000) for second in range(40)][-1] == 1
     assert seconds_per_step(40, 1010, 1050) == 5
+
+
+def sit(registry, name, now=0, seat=0, pipeline="train", **fields):
+    request = control.ReaderHeartbeatRequest(reader={"id": name, "pipeline": pipeline}, seat=seat, **fields)
+    return registry.reader_heartbeat(request, now).listing.seat
+
+
+def test_each_pipelines_readers_get_the_lowest_free_seats():
+    registry = Registry(0)
+    assert [sit(registry, name) for name in "abcda"] == [1, 2, 3, 4, 1]
+    assert sit(registry, "other", pipeline="test") == 1
+    assert ask(registry, 0).listing.seat == 0  # a reader of an older release would not use one
+    sit(registry, "b", leaving=True)
+    for name in "ad":
+        sit(registry, name, 3)
+    assert [sit(registry, name, EXPIRY_SECONDS + 1) for name in "efg"] == [2, 3, 5]
+
+
+def test_readers_keep_their_seats_when_the_dispatcher_restarts():
+    registry = Registry(0)
+    claims = {"a": 3, "b": 1, "c": 3, "new": 0}
+    assert [sit(registry, name, seat=seat) for name, seat in claims.items()] == [3, 1, 2, 4]
+
+
+def test_readers_close_up_a_gap_that_lasts_and_hear_of_it_though_the_list_is_the_same():
+    registry = Registry(0)
+    version = ask(registry, 0).listing.version
+    told = [sit(registry, "a", second, 9, listing_version=version) for second in range(31)]
+    assert told == [0] * round(CLOSE_UP_SECONDS) + [1]
+
+
+def test_a_full_dispatcher_turns_only_new_members_away(monkeypatch):
+    monkeypatch.setattr("feedline.service.registry.MAX_WORKERS", 2)
+    monkeypatch.setattr("feedline.service.registry.MAX_READERS", 1)
+    registry = Registry(0)
+    for name in "aba":
+        beat(registry, name, 0)
+    with pytest.raises(UnavailableError, match="2 workers already"):
+        beat(registry, "c", 0)
+    assert listed(registry, 0) == ["a", "b"]
+    with pytest.raises(UnavailableError, match="1 readers already"):
+        sit(registry, "second")
+    assert sit(registry, "second", EXPIRY_SECONDS + 1) == 1
+
+
+def test_outsized_heartbeats_are_refused():
+    registry, long = Registry(0), "x" * MAX_HEARTBEAT_BYTES
+    with pytest.raises(RefusedError, match="past the limit"):
+        beat(registry, "a", 0, pipelines=[long])
+    with pytest.raises(RefusedError, match="past the limit"):
+        sit(registry, long)
+    huge = control.WorkerHeartbeatRequest(worker={"address": {"id": "a", "processes": MAX_PROCESSES + 1}})
+    with pytest.raises(RefusedError, match="at most 4096 processes"):
+        registry.worker_heartbeat(huge, 0)
+    assert not registry.status(0).workers
+    assert not registry.status(0).readers
