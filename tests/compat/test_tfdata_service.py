@@ -15,7 +15,7 @@ import trustme
 
 import feedline as fl
 from feedline import tfdata
-from feedline.client.relay import RelayLoader, RelaySource
+from feedline.client.tensorflow.relay import RelayLoader, RelaySource
 from feedline.tfdata import protocol
 from feedline.tfdata.epoch import Steps
 from feedline.tfdata.protos import service_pb2 as messages

@@ -30,7 +30,7 @@ from feedline.wire import data_pb2 as data
 from feedline.wire.address import Address
 from feedline.wire.buffers import BufferPool
 from feedline.wire.credentials import credentials_for
-from feedline.wire.layout import Delivery
+from feedline.wire.delivery import Delivery
 from feedline.wire.messages import decode_outline
 from feedline.wire.refusals import HandshakeError, RefusalLog
 from feedline.wire.rendezvous import RendezvousKey

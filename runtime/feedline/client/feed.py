@@ -6,13 +6,13 @@ from typing import Any
 
 from feedline.client.peers import MAX_RUN_STEPS, RUN_SECONDS
 from feedline.pipeline.block import Block
-from feedline.pipeline.executor import Counter, Executor
+from feedline.pipeline.executor import Executor, Tickets
 from feedline.pipeline.failures import stage_failure
 from feedline.pipeline.nest import detach
 from feedline.pipeline.observer import COPY
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.pipeline.run import Run
-from feedline.wire.layout import Chunk, Delivery
+from feedline.wire.delivery import Chunk, Delivery
 
 
 class Feed(ABC):
@@ -64,7 +64,7 @@ class FeedWrapper(Feed):
 class LocalFeed(Feed):
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._step_ids = Counter(1)
+        self._step_ids = Tickets(1)
 
     def outline(self) -> Outline:
         return self._executor.outline

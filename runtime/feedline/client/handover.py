@@ -14,7 +14,7 @@ from feedline.client.lanes.book import Book
 from feedline.client.skips import SkipLedger
 from feedline.errors import FeedlineError
 from feedline.pipeline.plan import Plan
-from feedline.wire.layout import Chunk
+from feedline.wire.delivery import Chunk
 
 
 @dataclass(frozen=True, slots=True)

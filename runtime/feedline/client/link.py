@@ -18,7 +18,8 @@ from feedline.wire.address import Address
 from feedline.wire.buffers import BufferPool, Bytes
 from feedline.wire.channel import Channel, Incoming
 from feedline.wire.credentials import Credentials
-from feedline.wire.layout import Delivery, decode_blocks
+from feedline.wire.delivery import Delivery
+from feedline.wire.layout import decode_blocks
 from feedline.wire.messages import decode_error
 from feedline.wire.news import read_news
 from feedline.wire.refusals import SERVER_WANTS_TLS, HandshakeError

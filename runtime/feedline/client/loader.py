@@ -13,27 +13,24 @@ from feedline.client.crew import RemoteOptions
 from feedline.client.feed import Feed
 from feedline.client.feeds import complete, local_feed
 from feedline.client.handover import Handover, Loop, Step, StepLoop
+from feedline.client.origin import checked_pipeline, encode_params, find_service
 from feedline.client.ranks import Place, checked_place, find_place
 from feedline.client.remote import RemoteFeed
 from feedline.client.sharding import require_fit
 from feedline.client.state import State, StateDict, decode_state, encode_state
 from feedline.devices.device import HOST, Device
-from feedline.devices.lookup import find_device, local_name
+from feedline.devices.lookup import checked_device, find_device
 from feedline.errors import ConfigError
-from feedline.pipeline.arguments import MAX_COUNT, require_choice, whole_number
+from feedline.pipeline.arguments import MAX_COUNT, require_choice, require_timeout, whole_number
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.executor import Executor
 from feedline.pipeline.plan import Plan, Reading
-from feedline.wire.address import Address
 from feedline.wire.credentials import find_tls_dir
-from feedline.wire.messages import json_text
 
 if TYPE_CHECKING:
-    from feedline.client.tensorflow import TfBridge
+    from feedline.client.tensorflow.bridge import TfBridge
 
 log = logging.getLogger("feedline")
-
-MAX_PARAMS_BYTES = 256 << 10
 
 
 class Loader:
@@ -77,14 +74,13 @@ class Loader:
     ) -> None:
         require_choice("transport", transport, ("auto", "tcp"))
         require_choice("on_code_change", on_code_change, ("warn", "fail"))
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise ConfigError(f"timeout must be a number of seconds above zero, or None, not {timeout!r}")
+        require_timeout(timeout)
         self._origin: Pipeline | RemoteOptions
         if isinstance(pipeline, str):
             self._origin = RemoteOptions(
-                service=_find_service(service, pipeline),
+                service=find_service(service, pipeline),
                 pipeline=pipeline,
-                params=_encode_params(params),
+                params=encode_params(params),
                 job=os.environ.get("FEEDLINE_JOB", ""),
                 shared_memory=transport == "auto",
                 timeout=timeout,
@@ -93,12 +89,10 @@ class Loader:
                 tls_dir=find_tls_dir(tls_dir),
             )
         else:
-            self._origin = _in_process(pipeline, service, params)
+            self._origin = checked_pipeline(pipeline, service, params)
         self._seed = whole_number("seed", seed, 0, 2**64 - 1)
         self._repeat = bool(repeat)
-        self._device_spec = (
-            HOST if device is None else local_name(device) if isinstance(device, str) else device
-        )
+        self._device_spec = checked_device(device)
         self._place = checked_place("rank", rank, "world_size", world_size)
 
         self._handover = Handover(None if max_errors is None else whole_number("max_errors", max_errors))
@@ -236,7 +230,7 @@ class Loader:
         return find_device(self._device_spec)
 
     def _bridge(self) -> "TfBridge":
-        from feedline.client.tensorflow import TfBridge
+        from feedline.client.tensorflow.bridge import TfBridge
 
         self._tf = self._tf or TfBridge(self)
         return self._tf
@@ -293,32 +287,3 @@ class _Sampler:
         # Under repeat, a framework's epochs are just so many steps, and have nothing to do with the data's.
         if not self.loader._repeat:
             self.loader.set_epoch(epoch)
-
-
-def _find_service(service: str | None, pipeline: str) -> Address:
-    address = service or os.environ.get("FEEDLINE_SERVICE")
-    if not address:
-        raise ConfigError(
-            f"no service to read {pipeline!r} from: pass service=, set FEEDLINE_SERVICE, run under "
-            "`feedline local`, or pass a Pipeline to run it in this process"
-        )
-    return Address.parse(address)
-
-
-def _encode_params(params: Mapping[str, Any] | None) -> str:
-    text = json_text(params or {}, "params")
-    if len(text) > MAX_PARAMS_BYTES:
-        raise ConfigError(f"params take {len(text)} bytes as JSON, past the limit of {MAX_PARAMS_BYTES}")
-    return text
-
-
-def _in_process(pipeline: object, service: str | None, params: Mapping[str, Any] | None) -> Pipeline:
-    if not isinstance(pipeline, Pipeline):
-        hint = "call it first" if callable(pipeline) else "wrap a dataset in feedline.source(...)"
-        raise ConfigError(f"Loader takes a Pipeline or a name, not a {type(pipeline).__qualname__}; {hint}")
-    if service or params:
-        raise ConfigError(
-            "a Pipeline object runs in this process, since readers never send code, so it takes no service "
-            "or params; to read from a service, pass the name that the service offers it under"
-        )
-    return pipeline

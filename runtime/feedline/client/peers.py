@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from feedline.errors import FeedlineError, ProtocolError, WorkerCrashError
-from feedline.pipeline.executor import Counter
+from feedline.pipeline.executor import Tickets
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.streams.lane_run import LaneStart
-from feedline.wire.layout import Chunk
+from feedline.wire.delivery import Chunk
 
 RUN_SECONDS = 0.05
 MAX_RUN_STEPS = 4096
@@ -66,7 +66,7 @@ class Pool(ABC, Generic[Key, R]):
     def __init__(self, byte_budget: int) -> None:
         self._byte_budget = byte_budget
         self._peers: dict[Key, Peer[R]] = {}
-        self._step_ids = Counter(1)
+        self._step_ids = Tickets(1)
         self._usual_gap = 0.0  # between two answers of a busy peer
         self.buffered_bytes = 0
         self.retried_runs = 0

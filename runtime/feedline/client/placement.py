@@ -16,7 +16,7 @@ from feedline.devices.nests import arrived, start_moving
 from feedline.errors import DeviceError, FeedlineError
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.skipping import Skip
-from feedline.wire.layout import Chunk
+from feedline.wire.delivery import Chunk
 
 STEPS_AHEAD = 2
 

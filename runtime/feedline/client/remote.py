@@ -24,7 +24,7 @@ from feedline.errors import FeedlineError, PipelineError, ProtocolError, Service
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.profiler.profiler_pb2 import XSpace
 from feedline.wire import control_pb2 as control
-from feedline.wire.layout import Chunk, Delivery
+from feedline.wire.delivery import Chunk, Delivery
 from feedline.wire.messages import reader_label
 from feedline.wire.rendezvous import RendezvousKey
 from feedline.wire.rpc import DispatcherClient

@@ -23,7 +23,7 @@ from feedline.client.peers import (
 from feedline.errors import FeedlineError, ProtocolError
 from feedline.pipeline.block import BLOCK_BYTES
 from feedline.pipeline.plan import Plan, Position
-from feedline.wire.layout import Chunk
+from feedline.wire.delivery import Chunk
 
 REQUESTS_IN_FLIGHT = 3
 RUNS_AHEAD_PER_PEER = REQUESTS_IN_FLIGHT + 1

@@ -22,6 +22,13 @@ def spread_over_gpus(process_index: int) -> None:
     own_this_thread()
 
 
+def checked_device(spec: Any) -> Any:
+    """A reader's `device` argument, for `find_device`. A bad name is refused now, and no GPU is opened."""
+    if spec is None:
+        return HOST
+    return local_name(spec) if isinstance(spec, str) else spec
+
+
 def find_device(spec: Any) -> Device:
     """A name, a `torch.device`, a `jax.Device` or a `jax.sharding.Sharding`."""
     if isinstance(spec, Device):

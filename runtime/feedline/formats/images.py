@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.errors import BadRecordError, ConfigError
+from feedline.extras import require_extra
 from feedline.formats.columns import checked_names
-from feedline.formats.extras import require_extra
 from feedline.formats.files import File
 from feedline.formats.identity import identify
 from feedline.formats.limits import MAX_PIXELS, MAX_RECORD_BYTES

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from feedline.extras import require_extra
 from feedline.formats.columns import checked_fill, checked_names
-from feedline.formats.extras import require_extra
 from feedline.formats.limits import MAX_RECORD_BYTES
 from feedline.formats.listing import Paths, StorageOptions, list_files
 from feedline.pipeline.arguments import whole_number

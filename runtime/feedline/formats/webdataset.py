@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.errors import BadRecordError, ConfigError, DataError
+from feedline.extras import require_extra
 from feedline.formats import npy, tar
 from feedline.formats.chained import ChainedFormat
 from feedline.formats.compression import SUFFIX
-from feedline.formats.extras import require_extra
 from feedline.formats.files import File
 from feedline.formats.framing import Raw
 from feedline.formats.json_values import parse_json

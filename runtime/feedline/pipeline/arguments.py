@@ -28,6 +28,11 @@ def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def require_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ConfigError(f"timeout must be a number of seconds above zero, or None, not {timeout!r}")
+
+
 def split_entrypoint(spec: str) -> tuple[str, str]:
     module, _, function = spec.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *function.split("."))):

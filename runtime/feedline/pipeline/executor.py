@@ -13,7 +13,7 @@ from feedline.pipeline.seeding import borrowed_generators
 from feedline.pipeline.streams.lane_run import LaneRun, LaneStart, OpenLanes
 
 
-class Counter:
+class Tickets:
     """Never gives the same number twice, whichever threads ask."""
 
     def __init__(self, first: int = 0) -> None:
@@ -38,7 +38,7 @@ class Executor:
         self.pure = pipeline.pure
         self.model = model or CostModel()
         self.debugger = debugger
-        self._counter = Counter()
+        self._counter = Tickets()
 
     def run(
         self,

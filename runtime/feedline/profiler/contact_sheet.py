@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.devices.device import Array
 from feedline.errors import ConfigError
+from feedline.extras import require_extra
 from feedline.profiler.tensors import Field
 
 _TILE = 128
@@ -44,10 +45,8 @@ def _channels_last(image: Array) -> Array:
 
 
 def save_contact_sheet(path: Path, images: Sequence[Array], captions: Sequence[str]) -> None:
-    try:
-        from PIL import Image, ImageDraw
-    except ImportError:
-        raise ConfigError("a contact sheet needs Pillow: pip install pillow") from None
+    require_extra("images", "PIL", "A contact sheet")
+    from PIL import Image, ImageDraw
 
     columns = math.ceil(math.sqrt(len(images)))
     width, height = _TILE + _GAP, _TILE + _CAPTION + _GAP

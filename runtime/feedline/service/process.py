@@ -15,7 +15,7 @@ from feedline import spans
 from feedline.devices.lookup import spread_over_gpus
 from feedline.devices.names import host_device
 from feedline.errors import FeedlineError
-from feedline.pipeline.executor import Counter
+from feedline.pipeline.executor import Tickets
 from feedline.service.catalog import Catalog
 from feedline.service.lifetime import die_with_parent_thread, exit_with_parent
 from feedline.service.logs import configure_logging
@@ -47,7 +47,7 @@ class Process:
         self._draining = False
         self._config = config
         self._activity = Activity(IDLE, time.monotonic_ns())
-        self._connections = Counter(1)
+        self._connections = Tickets(1)
         self._serving: Session | None = None
         self._turns = Turns[Session]()
 

@@ -25,7 +25,7 @@ class OwnPipelines:
     def describe(self, dataset: relay.TfDataset) -> relay.TfDescription:
         if dataset.pipeline not in self._names:
             raise ConfigError(f"this worker offers only: {', '.join(self._names)}")
-        from feedline.client.relay import RelayLoader
+        from feedline.client.tensorflow.relay import RelayLoader
 
         with RelayLoader(self._dispatcher, dataset, 0, "tf.data", self._worker_id) as loader:
             with self._lock:
@@ -39,7 +39,7 @@ class OwnPipelines:
                     self._describing.remove(loader)
 
     def open(self, reading: relay.TaskReading) -> Source:
-        from feedline.client.relay import RelaySource
+        from feedline.client.tensorflow.relay import RelaySource
 
         return RelaySource(self._dispatcher, self._worker_id, reading)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, Literal, Self
 
-from feedline.devices.device import HOST, Device
-from feedline.devices.lookup import find_device, local_name
+from feedline.devices.device import Device
+from feedline.devices.lookup import checked_device, find_device
 from feedline.errors import ConfigError, FeedlineError, ProtocolError, ServiceTimeoutError
-from feedline.pipeline.arguments import require_choice, whole_number
+from feedline.pipeline.arguments import require_choice, require_timeout, whole_number
 from feedline.tfdata import protocol
 from feedline.tfdata.elements import decode_element
 from feedline.tfdata.inbox import Inbox
@@ -56,8 +56,7 @@ class Reader:
             raise ConfigError(f"dataset_id must be the id as a str, not {dataset_id!r}")
         if job_name is not None and not (isinstance(job_name, str) and job_name):
             raise ConfigError(f"job_name must be a name or None, not {job_name!r}")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise ConfigError(f"timeout must be a number of seconds above zero, or None, not {timeout!r}")
+        require_timeout(timeout)
         if not (address := service or os.environ.get("FEEDLINE_SERVICE")):
             raise ConfigError(
                 f"no service to read {dataset_id!r} from: pass service=, or set FEEDLINE_SERVICE"
@@ -69,9 +68,7 @@ class Reader:
             job_name=job_name and protocol.wire_job_name(dataset_id, job_name),
             target_workers=protocol.AUTO_TARGET_WORKERS,
         )
-        self._device_spec = (
-            HOST if device is None else local_name(device) if isinstance(device, str) else device
-        )
+        self._device_spec = checked_device(device)
         self._timeout = timeout
         self._prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes, 1)
         self._buffers = BufferPool(spare=8)

@@ -12,7 +12,6 @@ booleans, numbers and short strings stand for themselves, and everything else is
 
 import functools
 import json
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,10 +21,9 @@ from feedline.devices.device import Array
 from feedline.devices.dtypes import extended_dtype, is_extended
 from feedline.devices.handle import TensorHandle
 from feedline.errors import ProtocolError
-from feedline.pipeline.block import Block, News
+from feedline.pipeline.block import Block
 from feedline.pipeline.deferred import Deferred
-from feedline.pipeline.nest import MAX_DEPTH, unstack
-from feedline.pipeline.skipping import Skip
+from feedline.pipeline.nest import MAX_DEPTH
 from feedline.wire.buffers import ALIGNMENT, Bytes
 from feedline.wire.tensors import DEAD, TensorMessage, device_tensor_to_message
 
@@ -79,51 +77,6 @@ class FlatBlock:
 def encode_layout(blocks: list[tuple[int, FlatBlock]]) -> bytes:
     entries = [[block.stacked, offset, *block.nodes] for offset, block in blocks]
     return json.dumps(entries, separators=(",", ":")).encode()
-
-
-@dataclass(slots=True)
-class Chunk:
-    """Consecutive steps, ready for the trainer."""
-
-    data: list[Any] = field(default_factory=list)
-    # By index in `data`, for the steps that have an invalid row.
-    valid: dict[int, Array] = field(default_factory=dict)
-    nbytes: int = 0
-    step_id: int = 0  # of the request that brought them
-    skips: dict[int, list[Skip]] = field(default_factory=dict)  # by index in `data`
-    ends_epoch: bool = False  # set only by a stream, whose end no arithmetic can find
-
-    def append(self, data: Any, valid: Array | None, stacked: int) -> None:
-        if valid is not None:
-            self.valid[len(self.data)] = valid
-        self.data += unstack(data) if stacked else [data]
-
-    def without_first(self, count: int) -> "Chunk":
-        valid = {index - count: marks for index, marks in self.valid.items() if index >= count}
-        skips = {index - count: found for index, found in self.skips.items() if index >= count}
-        return Chunk(self.data[count:], valid, self.nbytes, self.step_id, skips, self.ends_epoch)
-
-
-@dataclass(slots=True)
-class Delivery:
-    """What one frame brings."""
-
-    blocks: list[Block]
-    news: News
-    nbytes: int = 0
-
-    @property
-    def steps(self) -> int:
-        return sum(block.steps for block in self.blocks)
-
-    def chunk(self) -> Chunk:
-        """For an indexed pipeline, whose blocks are whole steps."""
-        chunk = Chunk(nbytes=self.nbytes)
-        for block in self.blocks:
-            chunk.append(block.data, block.valid, block.stacked)
-        for step, skip in self.news.skips:
-            chunk.skips.setdefault(step, []).append(skip)
-        return chunk
 
 
 def decode_blocks(layout: bytes, payload: Bytes, views: bool = True) -> list[Block]:

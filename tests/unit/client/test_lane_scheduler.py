@@ -10,7 +10,7 @@ from feedline.client.lanes.book import Book
 from feedline.client.lanes.scheduler import LaneScheduler
 from feedline.pipeline.block import Block, News
 from feedline.pipeline.plan import Outline, Plan, Position, Reading
-from feedline.wire.layout import Delivery
+from feedline.wire.delivery import Delivery
 
 TICK = 0.01
 

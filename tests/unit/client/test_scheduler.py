@@ -9,7 +9,7 @@ import feedline as fl
 from feedline.client.peers import MIN_PATIENCE_SECONDS
 from feedline.client.scheduler import Scheduler
 from feedline.pipeline.plan import Outline, Plan, Position, Reading
-from feedline.wire.layout import Chunk
+from feedline.wire.delivery import Chunk
 
 TICK = 0.01
 

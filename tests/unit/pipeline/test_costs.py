@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline import spans
 from feedline.pipeline.costs import CostModel, Costs, Sampling, StageCost
-from feedline.pipeline.executor import Counter, Executor
+from feedline.pipeline.executor import Executor, Tickets
 from feedline.pipeline.meter import size_of
 from feedline.pipeline.nest import detach
 from feedline.pipeline.plan import Plan, Position, Reading
@@ -55,11 +55,11 @@ def test_a_run_is_measured_by_the_count_that_it_took_before_it_started(order):
 
 
 def test_concurrent_runs_never_draw_the_same_number():
-    executor, step_ids = Executor(pipelines.counting()), Counter(1)
+    executor, step_ids = Executor(pipelines.counting()), Tickets(1)
 
     def switch_threads_at_each_line(frame, event, argument):
         time.sleep(0)
-        return switch_threads_at_each_line if frame.f_code is Counter.take.__code__ else None
+        return switch_threads_at_each_line if frame.f_code is Tickets.take.__code__ else None
 
     def draw(_):
         sys.settrace(switch_threads_at_each_line)

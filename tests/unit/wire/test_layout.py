@@ -12,7 +12,8 @@ from feedline.errors import ProtocolError
 from feedline.pipeline.block import Block, News
 from feedline.pipeline.nest import to_plain
 from feedline.wire.buffers import ALIGNMENT, BufferPool
-from feedline.wire.layout import Delivery, FlatBlock, decode_blocks
+from feedline.wire.delivery import Delivery
+from feedline.wire.layout import FlatBlock, decode_blocks
 from feedline.wire.packer import Packer
 from feedline.wire.tensors import DEAD
 from tests.support.compare import frozen

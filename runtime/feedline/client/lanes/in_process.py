@@ -15,7 +15,7 @@ from feedline.pipeline.executor import Executor
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.streams.lane_run import LaneStart, OpenLanes
 from feedline.wire.buffers import BufferPool
-from feedline.wire.layout import Chunk
+from feedline.wire.delivery import Chunk
 
 log = logging.getLogger("feedline")
 

@@ -10,7 +10,7 @@ from feedline.pipeline.nest import FieldError
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.skipping import Skip
 from feedline.pipeline.streams.join import JOIN, Part, cut, join
-from feedline.wire.layout import Chunk
+from feedline.wire.delivery import Chunk
 
 
 class RegroupingFeed(FeedWrapper):

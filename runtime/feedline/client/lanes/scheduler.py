@@ -25,7 +25,7 @@ from feedline.errors import FeedlineError, ProtocolError
 from feedline.pipeline.block import BLOCK_BYTES
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.streams.lane_run import LaneStart
-from feedline.wire.layout import Chunk, Delivery
+from feedline.wire.delivery import Chunk, Delivery
 
 NEWS_PATIENCE_SECONDS = 2.0
 

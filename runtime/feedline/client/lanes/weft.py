@@ -13,7 +13,7 @@ from feedline.pipeline.nest import detach
 from feedline.pipeline.plan import Plan
 from feedline.pipeline.skipping import Skip
 from feedline.pipeline.streams.join import JOIN, Allocate, Part, join, join_stacked
-from feedline.wire.layout import Chunk
+from feedline.wire.delivery import Chunk
 
 
 class Piece(NamedTuple):

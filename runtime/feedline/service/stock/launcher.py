@@ -1,7 +1,6 @@
 """Starts one of TensorFlow's servers, answers probes for it, and stops it when asked to."""
 
 import fcntl
-import importlib
 import logging
 import os
 import threading
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import ConfigError
+from feedline.extras import require_extra
 from feedline.profiler.service import Profiler
 from feedline.service.http import HttpServer, Page, Reply
 from feedline.service.metrics import metrics_page, stock_dispatcher_metrics
@@ -91,10 +91,7 @@ def run_worker(ports: StockPorts, dispatcher: Address, advertise_host: str, stop
 
 
 def _tensorflow() -> Any:
-    try:
-        return importlib.import_module("tensorflow")
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"{error}; install Feedline with its 'tensorflow' extra") from None
+    return require_extra("tensorflow", "tensorflow", "TensorFlow's server")
 
 
 @contextmanager

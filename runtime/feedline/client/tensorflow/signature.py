@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from feedline.client.read_ahead import Mark
+from feedline.client.tensorflow.read_ahead import Mark
 from feedline.tfdata.batches import infer_structure
 
 if TYPE_CHECKING:

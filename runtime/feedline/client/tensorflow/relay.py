@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.client.crew import RemoteOptions
 from feedline.client.loader import Loader
-from feedline.client.signature import epoch_steps, find_structure
+from feedline.client.tensorflow.signature import epoch_steps, find_structure
 from feedline.errors import PipelineChangedError, UnavailableError
 from feedline.pipeline.fingerprint import differences
 from feedline.tfdata.batches import components

@@ -1,13 +1,13 @@
 """A loader as a `tf.data.Dataset`, and the callback by which Keras says what it has trained on."""
 
 import functools
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from feedline.client.read_ahead import Mark, ReadAhead
-from feedline.client.signature import epoch_steps, find_structure
+from feedline.client.tensorflow.read_ahead import Mark, ReadAhead
+from feedline.client.tensorflow.signature import epoch_steps, find_structure
 from feedline.devices.device import HOST, Array
 from feedline.errors import ConfigError
+from feedline.extras import require_extra
 from feedline.pipeline.nest import FieldError, Path
 from feedline.tfdata.batches import components
 from feedline.tfdata.structure import Leaf, fill, leaves
@@ -34,7 +34,7 @@ class TfBridge:
         return (self.trained() or Mark.of(self._loader)).state
 
     def dataset(self, element_spec: Any) -> Any:
-        tf, loader = _require("tensorflow"), self._loader
+        tf, loader = require_extra("tensorflow", "tensorflow", "as_tf_dataset"), self._loader
         iter(loader)  # so that a refusal comes now, and not wrapped in TensorFlow's error
         structure = find_structure(loader) if element_spec is None else _from_spec(tf, element_spec)
         signature = tuple(tf.TensorSpec(leaf.shape, tf.as_dtype(leaf.dtype)) for _, leaf in leaves(structure))
@@ -54,8 +54,9 @@ class TfBridge:
     def callback(self) -> Any:
         read_ahead = self._read_ahead
         read_ahead.expects_reports = True
+        keras = require_extra("tensorflow", "keras", "keras_callback")
 
-        class FeedlineCallback(_require("keras").callbacks.Callback):  # type: ignore[misc]
+        class FeedlineCallback(keras.callbacks.Callback):  # type: ignore[misc, name-defined]
             def set_params(self, params: dict[str, Any]) -> None:
                 super().set_params(params)
                 if params.get("steps") == _MOST_STREAM_STEPS:
@@ -106,12 +107,3 @@ def _from_spec(tf: Any, element_spec: Any) -> Any:
         raise ConfigError(f"element_spec must be dicts and tuples of tf.TensorSpec, not {element_spec!r}")
     shapes = (None if spec.shape.rank is None else tuple(spec.shape) for spec in specs)
     return fill(element_spec, map(Leaf, (spec.dtype.as_datatype_enum for spec in specs), shapes))
-
-
-def _require(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ConfigError(
-            f"this needs {module}, which comes with Feedline's tensorflow extra: {error}"
-        ) from None
