@@ -7,7 +7,7 @@ import struct
 import pytest
 
 import feedline as fl
-from feedline.service.session import MAX_QUEUED_REQUESTS
+from feedline.service.connection import MAX_QUEUED_REQUESTS
 from feedline.wire import data_pb2 as data
 from feedline.wire import frames
 from feedline.wire.address import Address

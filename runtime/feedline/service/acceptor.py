@@ -13,6 +13,7 @@ from feedline.wire import frames, transports
 from feedline.wire.address import Address
 from feedline.wire.credentials import Credentials
 from feedline.wire.identity import Identity
+from feedline.wire.lobby import WAIT_SECONDS
 from feedline.wire.messages import encode_error
 from feedline.wire.refusals import (
     CLIENT_IS_PLAIN,
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 MAX_SILENT_CONNECTIONS = 256
 
-_PREAMBLE_SECONDS = 10.0
+_PAUSE_SECONDS = 0.01
 
 HandOver = Callable[[int, socket.socket, Identity | None], None]
 
@@ -75,9 +76,10 @@ class Acceptor:
             sock, _ = listener.accept()
         except OSError as error:
             log.debug("could not accept a connection: %s", error)
+            time.sleep(_PAUSE_SECONDS)  # out of descriptors, the listener would stay ready and we would spin
             return
         sock.setblocking(False)
-        self._pending[sock] = _Pending(time.monotonic() + _PREAMBLE_SECONDS)
+        self._pending[sock] = _Pending(time.monotonic() + WAIT_SECONDS)
         self._selector.register(sock, selectors.EVENT_READ, sock)
 
     def _read_preamble(self, sock: socket.socket, hand_over: HandOver) -> None:

@@ -1,5 +1,6 @@
 """A server's plain, read-only HTTP port, for probes and figures."""
 
+import io
 import logging
 import threading
 from collections.abc import Callable, Mapping
@@ -9,8 +10,12 @@ from typing import Any, NamedTuple
 
 from feedline.wire import transports
 from feedline.wire.address import Address
+from feedline.wire.lobby import Lobby, interrupt
 
 log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 64
+MAX_REQUEST_BYTES = 32 << 10
 
 
 class Reply(NamedTuple):
@@ -30,6 +35,7 @@ class HttpServer(ThreadingTCPServer):
         self.socket.close()
         self.socket = transports.listen_tcp(address)
         self.pages = pages
+        self.callers = Lobby(MAX_CONNECTIONS)
         log.info("HTTP on %s", Address(*self.socket.getsockname()[:2]))
         threading.Thread(target=self.serve_forever, args=(0.1,), name="feedline-http", daemon=True).start()
 
@@ -43,7 +49,23 @@ class HttpServer(ThreadingTCPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: HttpServer
-    timeout = 10
+
+    def handle(self) -> None:
+        with self.server.callers.holding(lambda: interrupt(self.connection)):
+            head = self._read_head()
+            self.rfile.close()
+            if head:
+                self.rfile = io.BytesIO(head)
+                self.handle_one_request()
+
+    def _read_head(self) -> bytes | None:
+        """None if it is cut short or too long. The library alone would take 6 MiB of it."""
+        head = bytearray()
+        while (line := self.rfile.readline(MAX_REQUEST_BYTES - len(head))).endswith(b"\n"):
+            head += line
+            if not line.strip():
+                return bytes(head)
+        return None
 
     def do_GET(self) -> None:
         pages = self.server.pages

@@ -17,9 +17,10 @@ from feedline.devices.names import host_device
 from feedline.errors import FeedlineError
 from feedline.pipeline.executor import Tickets
 from feedline.service.catalog import Catalog
+from feedline.service.context import ProcessContext
 from feedline.service.lifetime import die_with_parent_thread, exit_with_parent
 from feedline.service.logs import configure_logging
-from feedline.service.session import ProcessContext, Session
+from feedline.service.session import Session
 from feedline.service.supervisor import FOR_TRACE
 from feedline.service.tracing import ACTIVITY_ROW, BUSY, IDLE, Activity, trace_process
 from feedline.service.turns import Turns
@@ -153,8 +154,9 @@ class Process:
 
     def _adopt(self, channel: Channel) -> None:
         with self._lock:
-            if len(self._sessions) >= MAX_SESSIONS:
-                log.warning("turned a reader away: this process has %d already", MAX_SESSIONS)
+            # Closed ones stay listed for as long as the main thread is in a step.
+            if sum(not each.closed for each in self._sessions) >= MAX_SESSIONS:
+                self._context.refusals.warn(f"turned a reader away: this process has {MAX_SESSIONS} already")
             elif not self._draining:
                 self._sessions.append(Session(channel, self._context, self._connections.take()))
                 self._sessions[-1].start()

@@ -1,8 +1,9 @@
 """What dispatcher and worker share: a gRPC port with health and the profiler, and an optional HTTP port."""
 
+import resource
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +18,13 @@ from feedline.profiler.service import PROFILER, PROFILER_NAME, Profiler
 from feedline.service.http import HttpServer, Page, Reply
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import LOOPBACK, Address
+from feedline.wire.calls import CallPool, Method
 from feedline.wire.credentials import PLAINTEXT, Credentials
 from feedline.wire.rpc import CLOCK
 
 _THREADS = 8
 _STOP_SECONDS = 1.0
-
-Method = Callable[[Any, grpc.ServicerContext], Any]
+_WANTED_DESCRIPTORS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Server:
     """Binds when it is made, and reports itself not ready until `set_ready`."""
 
     def __init__(self, ports: Ports, profiler: Profiler, metrics: Page) -> None:
+        _allow_more_descriptors()
         self._ports = ports
         self._ready = False
         self._health = health.HealthServicer()
@@ -53,7 +55,7 @@ class Server:
         self._http: HttpServer | None = None
 
         self._port = ports.credentials.grpc_port(Address(ports.host, ports.control))
-        self._grpc = self._port.make_server(ThreadPoolExecutor(_THREADS), options=[])
+        self._grpc = self._port.make_server(CallPool(_THREADS, "feedline-call"))
         self.address = self._port.address
         self.set_ready(False)
         self.add_service(CLOCK, {"Now": lambda request, context: control.Time(unix_ns=time.time_ns())})
@@ -102,6 +104,14 @@ class Server:
 
     def _readiness(self) -> Reply:
         return Reply(200, "ready\n") if self._ready else Reply(503, "not ready\n")
+
+
+def _allow_more_descriptors() -> None:
+    """The usual 1,024 would run out before our limits are reached. A worker's processes inherit this."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := _WANTED_DESCRIPTORS if hard < 0 else min(hard, _WANTED_DESCRIPTORS)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _handler(descriptor: MethodDescriptor, method: Method) -> Any:

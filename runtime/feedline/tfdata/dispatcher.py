@@ -3,7 +3,6 @@
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import grpc
@@ -19,6 +18,7 @@ from feedline.tfdata.protos import relay_pb2 as relay
 from feedline.tfdata.protos import service_pb2 as messages
 from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
+from feedline.wire.calls import CallPool
 
 _QUICK_THREADS = 4
 _PATIENT_THREADS = 16
@@ -49,8 +49,8 @@ class TfDispatcher:
         self._lock = threading.Lock()
         self._ledger = Ledger()
         self._descriptions = Descriptions()
-        quick = ThreadPoolExecutor(_QUICK_THREADS, "feedline-tfdata")
-        patient = ThreadPoolExecutor(_PATIENT_THREADS, "feedline-tfdata")
+        quick = CallPool(_QUICK_THREADS, "feedline-tfdata")
+        patient = CallPool(_PATIENT_THREADS, "feedline-tfdata")
         server.add_service(
             messages.DESCRIPTOR.services_by_name["DataDispatcher"],
             {

@@ -1,7 +1,6 @@
 """Turns functions into gRPC methods that TensorFlow's reader understands, and that spare the native ones."""
 
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import grpc
@@ -9,11 +8,10 @@ from google.protobuf.descriptor import ServiceDescriptor
 
 from feedline.errors import FeedlineError, UnavailableError
 from feedline.tfdata.protocol import UnknownIdError
+from feedline.wire.calls import CallPool, Method
 
 # gRPC drops an answer whose text, once escaped, passes 8 KiB.
 _LONGEST_DETAILS = 2000
-
-Method = Callable[[Any, grpc.ServicerContext], Any]
 
 
 class Host(Protocol):
@@ -26,7 +24,7 @@ class Host(Protocol):
     def peer_host(self, context: grpc.ServicerContext) -> str: ...
 
 
-def served_on(pool: ThreadPoolExecutor, method: Method) -> Method:
+def served_on(pool: CallPool, method: Method) -> Method:
     """Its calls wait for `pool`, and never take a thread from heartbeats or health checks."""
 
     def serve(request: Any, context: grpc.ServicerContext) -> Any:

@@ -21,14 +21,13 @@ from feedline.tfdata.protos.service_pb2 import ElementRequest
 from feedline.wire import fields
 from feedline.wire.address import Address
 from feedline.wire.retry import Backoff
+from feedline.wire.rpc import DIRECT_CHANNEL
 
 _CALL_SECONDS = 30.0
 _PASSING_FAULTS = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED, grpc.StatusCode.CANCELLED}
 _FOREIGN = {grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAUTHENTICATED}
 _CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.service_config_disable_resolution", 1),
+    *DIRECT_CHANNEL,
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # A restarted server is found soon, also at a new IP address.
     ("grpc.max_reconnect_backoff_ms", 1000),

@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import grpc
@@ -19,6 +18,7 @@ from feedline.tfdata.protos import relay_pb2 as relay
 from feedline.tfdata.protos import service_pb2 as messages
 from feedline.tfdata.task import RelayTask, Source
 from feedline.wire.address import Address
+from feedline.wire.calls import CallPool
 from feedline.wire.rpc import HEARTBEAT_SECONDS
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,10 @@ class TfWorker:
         self._keeper: threading.Thread | None = None
         server.add_service(
             messages.DESCRIPTOR.services_by_name["DataWorker"],
-            {"GetElement": served_on(ThreadPoolExecutor(_THREADS, "feedline-tfdata"), self._get_element)},
+            {"GetElement": served_on(CallPool(_THREADS, "feedline-tfdata"), self._get_element)},
             alias=protocol.WORKER_NAME,
         )
-        describing = ThreadPoolExecutor(MAX_QUESTIONS, "feedline-describe")
+        describing = CallPool(MAX_QUESTIONS, "feedline-describe")
         server.add_service(RELAY, {"Describe": served_on(describing, self._describe)})
 
     def drain(self) -> None:

@@ -4,15 +4,15 @@ import errno
 import os
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Generic, NamedTuple
 
 from google.protobuf.message import Message
 
-from feedline.wire import frames
+from feedline.wire import fields, frames, lobby
 from feedline.wire.frames import Header, Limits
 
 _MOST_BUFFERS_PER_CALL = 1024  # IOV_MAX
+_HEADER_PIECE_BYTES = 64 << 10
 
 
 class Incoming(NamedTuple, Generic[Header]):
@@ -62,8 +62,7 @@ class Channel:
             if flags & socket.MSG_CTRUNC:
                 raise OSError(errno.EMFILE, "no descriptor is free for the shared memory")
             prefix = begun + self._receive_bytes(frames.PREFIX.size - len(begun))
-            header_size, payload_size = frames.decode_prefix(prefix, limits)
-            header = frames.decode_header(self._receive_bytes(header_size), kind)
+            header, payload_size = self._receive_header(prefix, kind, limits)
         except BaseException:
             for fd in fds:
                 os.close(fd)
@@ -81,11 +80,20 @@ class Channel:
 
     def interrupt(self) -> None:
         """Make every call fail, blocked ones too. Safe from any thread."""
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+        lobby.interrupt(self.socket)
 
     def close(self) -> None:
         self.socket.close()
+
+    def _receive_header(
+        self, prefix: bytes | bytearray, kind: type[Header], limits: Limits
+    ) -> tuple[Header, int]:
+        header_size, payload_size = frames.decode_prefix(prefix, limits)
+        # It grows as it comes, so that a length alone takes no memory.
+        data = self._receive_bytes(min(header_size, _HEADER_PIECE_BYTES))
+        while len(data) < header_size:
+            data += self._receive_bytes(min(header_size - len(data), _HEADER_PIECE_BYTES))
+        return fields.parse(kind, data), payload_size
 
     def _receive_bytes(self, size: int) -> bytearray:
         data = bytearray(size)

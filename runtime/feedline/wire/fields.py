@@ -23,7 +23,7 @@ class Field(NamedTuple):
     """Only a length-delimited field has one."""
 
 
-def parse(kind: type[Parsed], data: Buffer) -> Parsed:
+def parse(kind: type[Parsed], data: Buffer | bytearray) -> Parsed:
     try:
         return kind.FromString(bytes(data))
     except (DecodeError, UnicodeDecodeError):

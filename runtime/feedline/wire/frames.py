@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple, TypeVar
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from feedline.errors import ProtocolError
 
@@ -13,6 +13,7 @@ MAX_CONNECTIONS = 64
 """Of one reader."""
 MAX_SLOTS = 8
 """Of shared memory, on one connection."""
+MAX_PARAMS_BYTES = 256 << 10
 
 # A connection opens with this, so that the supervisor can hand it to a process with no further reading.
 PREAMBLE = struct.Struct("<6sH")
@@ -66,10 +67,3 @@ def decode_prefix(data: bytes | bytearray, limits: Limits) -> tuple[int, int]:
             f"a frame's payload of {payload_size} bytes is past the limit of {limits.payload}"
         )
     return header_size, payload_size
-
-
-def decode_header(data: bytes | bytearray, kind: type[Header]) -> Header:
-    try:
-        return kind.FromString(bytes(data))
-    except (DecodeError, UnicodeDecodeError):
-        raise ProtocolError(f"a frame's header is not a {kind.__name__}") from None

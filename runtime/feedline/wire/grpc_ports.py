@@ -3,7 +3,6 @@
 import functools
 import secrets
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -11,10 +10,18 @@ import grpc
 
 from feedline.wire import transports
 from feedline.wire.address import Address
+from feedline.wire.calls import CallPool, SlowCallGuard
 from feedline.wire.identity import Identity
+from feedline.wire.lobby import WAIT_SECONDS
 from feedline.wire.refusals import CLIENT_WANTS_TLS, RefusalLog
 from feedline.wire.rpc import TLS_NOTICE
 from feedline.wire.terminator import Terminator
+
+MAX_REQUEST_BYTES = 4 << 20
+MAX_CALLS = 4096
+MAX_CONNECTIONS = 32768
+IDLE_SECONDS = 15
+"""Of a connection with no call. A client connects again by itself."""
 
 _BEHAVIOURS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
@@ -23,10 +30,28 @@ class GrpcPort(Protocol):
     address: Address
     """With the port that was picked, once there is a server."""
 
-    def make_server(self, pool: Executor, options: list[tuple[str, Any]]) -> grpc.Server: ...
+    def make_server(self, pool: CallPool) -> grpc.Server: ...
     def peer_host(self, context: grpc.ServicerContext) -> str: ...
     def open(self) -> None: ...
     def close(self) -> None: ...
+
+
+def _bounded_server(pool: CallPool, *interceptors: grpc.ServerInterceptor) -> grpc.Server:
+    options = {
+        # By default gRPC lets a second server share the port, and each would get half of the calls.
+        "grpc.so_reuseport": 0,
+        "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+        "grpc.max_concurrent_streams": MAX_CALLS,
+        "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+        "grpc.server_handshake_timeout_ms": round(1000 * WAIT_SECONDS),
+        "grpc.max_connection_idle_ms": 1000 * IDLE_SECONDS,
+    }
+    return grpc.server(
+        pool,
+        interceptors=[*interceptors, SlowCallGuard(pool)],
+        options=list(options.items()),
+        maximum_concurrent_rpcs=MAX_CALLS,
+    )
 
 
 class PlainPort:
@@ -37,11 +62,10 @@ class PlainPort:
             # gRPC would not say why it cannot bind.
             transports.listen_tcp(address).close()
 
-    def make_server(self, pool: Any, options: list[tuple[str, Any]]) -> grpc.Server:
+    def make_server(self, pool: CallPool) -> grpc.Server:
         _, service, method = TLS_NOTICE.split("/")
         notice: Any = {method: grpc.unary_unary_rpc_method_handler(self._note_tls_client)}
-        # By default gRPC lets a second server share the port, and each would get half of the calls.
-        server = grpc.server(pool, options=[*options, ("grpc.so_reuseport", 0)])
+        server = _bounded_server(pool)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, notice)])
         self.address = self.address._replace(port=server.add_insecure_port(str(self.address)))
         return server
@@ -71,8 +95,8 @@ class TlsPort(grpc.ServerInterceptor):
         self._terminator = Terminator(address, identity, self._backend)
         self.address = address._replace(port=self._terminator.port)
 
-    def make_server(self, pool: Any, options: list[tuple[str, Any]]) -> grpc.Server:
-        server = grpc.server(pool, interceptors=[self], options=options)
+    def make_server(self, pool: CallPool) -> grpc.Server:
+        server = _bounded_server(pool, self)
         server.add_insecure_port(f"unix-abstract:{self._backend}")
         return server
 

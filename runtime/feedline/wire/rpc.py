@@ -16,9 +16,16 @@ from feedline.wire.refusals import SERVER_WANTS_TLS, HandshakeError, PlainPeerEr
 
 HEARTBEAT_SECONDS = 1.0
 DISPATCHER = control.DESCRIPTOR.services_by_name["Dispatcher"]
+LANES = lanes.DESCRIPTOR.services_by_name["Lanes"]
 CLOCK = control.DESCRIPTOR.services_by_name["Clock"]
 TLS_NOTICE = "/feedline.v1.Tls/Required"
 """An empty call, by which a TLS client has a plaintext server log what gRPC hides from it."""
+DIRECT_CHANNEL = [
+    # Steps cannot go through a web proxy, so control does not either.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.service_config_disable_resolution", 1),
+]
 
 _PASSING_FAULTS = {
     grpc.StatusCode.UNAVAILABLE,
@@ -32,13 +39,7 @@ _REFUSALS = {
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.PERMISSION_DENIED,
 }
-_CHANNEL_OPTIONS = [
-    # Steps cannot go through a web proxy, so control does not either.
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.service_config_disable_resolution", 1),
-    ("grpc.max_receive_message_length", 256 << 20),  # a trace
-]
+_CHANNEL_OPTIONS = [*DIRECT_CHANNEL, ("grpc.max_receive_message_length", 256 << 20)]  # a trace
 _CLOCK_SAMPLES = 3
 _NOTICE_SECONDS = 1.0
 _OPEN_SECONDS = 10.0
@@ -134,8 +135,8 @@ class DispatcherClient(Client):
     def status(self, timeout: float) -> control.ServiceStatus:
         return self._call("GetStatus", control.GetStatusRequest(), control.ServiceStatus, timeout)
 
+    def trade_facts(self, request: lanes.TradeRequest, timeout: float) -> lanes.TradeResponse:
+        return self.call(f"/{LANES.full_name}/Trade", request, lanes.TradeResponse, timeout)
+
     def _call(self, method: str, request: Message, response: type[Response], timeout: float) -> Response:
         return self.call(f"/{DISPATCHER.full_name}/{method}", request, response, timeout)
-
-    def trade_facts(self, request: lanes.TradeRequest, timeout: float) -> lanes.TradeResponse:
-        return self.call("/feedline.v1.Lanes/Trade", request, lanes.TradeResponse, timeout)

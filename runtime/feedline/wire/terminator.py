@@ -7,13 +7,13 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from feedline.wire import http2, transports
 from feedline.wire.address import Address
 from feedline.wire.identity import FEEDLINE, Identity
+from feedline.wire.lobby import Lobby, interrupt
 from feedline.wire.refusals import CLIENT_IS_PLAIN, SERVER_WANTS_TLS, HandshakeError, RefusalLog, peer_host
-from feedline.wire.tls import HANDSHAKE_SECONDS, TlsStream
+from feedline.wire.tls import TlsStream
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,7 @@ class Terminator(threading.Thread):
         self._backend = backend
         self._refusals = RefusalLog()
         self._stopping = False
-        self._lock = threading.Lock()
-        self._strangers: dict[socket.socket, None] = {}  # oldest first
+        self._strangers = Lobby(MAX_HANDSHAKES)
         self._hosts: dict[str, str] = {}
 
     def client_host(self, relay: str) -> str | None:
@@ -46,8 +45,7 @@ class Terminator(threading.Thread):
     def stop(self) -> None:
         """Accept no more. A relay ends when gRPC hangs up on it."""
         self._stopping = True
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        interrupt(self._listener)
         if self.is_alive():
             self.join()
         self._listener.close()
@@ -64,13 +62,6 @@ class Terminator(threading.Thread):
                 time.sleep(0.01)
 
     def _admit(self, sock: socket.socket) -> None:
-        with self._lock:
-            self._strangers[sock] = None
-            if len(self._strangers) > MAX_HANDSHAKES:
-                oldest = next(iter(self._strangers))
-                del self._strangers[oldest]
-                with suppress(OSError):
-                    oldest.shutdown(socket.SHUT_RDWR)
         threading.Thread(target=self._serve, args=(sock,), name="feedline-relay", daemon=True).start()
 
     def _serve(self, sock: socket.socket) -> None:
@@ -86,9 +77,8 @@ class Terminator(threading.Thread):
 
     def _authenticate(self, sock: socket.socket, host: str) -> TlsStream | None:
         """None if there is nothing to relay."""
-        try:
+        with self._strangers.holding(lambda: interrupt(sock)):
             transports.tune_tcp(sock)
-            sock.settimeout(HANDSHAKE_SECONDS)
             first = sock.recv(1, socket.MSG_PEEK)
             if first == _TLS_HANDSHAKE:
                 stream = TlsStream(sock, self._identity(), as_server=True)
@@ -98,9 +88,6 @@ class Terminator(threading.Thread):
                 self._refusals.refused(host, "control", CLIENT_IS_PLAIN)
                 http2.refuse_call(sock, SERVER_WANTS_TLS)
             return None
-        finally:
-            with self._lock:
-                self._strangers.pop(sock, None)
 
     def _relay(self, sock: socket.socket, stream: TlsStream, host: str) -> None:
         # Nobody can guess the name before it is bound, or bind it while it is listed.

@@ -40,8 +40,7 @@ class TlsChannel(Channel):
 
     def receive(self, kind: type[Header], limits: Limits) -> Incoming[Header]:
         has_fd = self.is_local and self._receive_bytes(1)[0]
-        header_size, payload_size = frames.decode_prefix(self._receive_bytes(frames.PREFIX.size), limits)
-        header = frames.decode_header(self._receive_bytes(header_size), kind)
+        header, payload_size = self._receive_header(self._receive_bytes(frames.PREFIX.size), kind, limits)
         if has_fd and not self._stream.descriptors:
             raise ProtocolError("a frame came without its descriptor")
         return Incoming(header, payload_size, self._stream.descriptors.popleft() if has_fd else None)
