@@ -1,4 +1,4 @@
-# docs/operator.md explains these, and values.schema.json checks them.
+# docs/reference/operator.md explains these, and values.schema.json checks them.
 
 # The images are built from the repository's Dockerfile. Push them where your nodes can pull them.
 # The operator (--target operator).
@@ -51,7 +51,7 @@ priorityClassName: ""
 podAnnotations: {}
 podLabels: {}
 
-# Each of these needs other software: see docs/monitoring.md. `labels` are for its selectors.
+# Each of these needs other software: see docs/reference/monitoring.md. `labels` are for its selectors.
 monitoring:
   # Scrapes the operator and every DataService. Needs the Prometheus Operator.
   podMonitor:

@@ -47,7 +47,7 @@ def test_the_schema_names_a_bad_value(values, named):
 
 
 def test_the_guide_explains_every_value():
-    guide = (ROOT / "docs/operator.md").read_text()
+    guide = (ROOT / "docs/reference/operator.md").read_text()
     values = yaml.safe_load((ROOT / "charts/feedline/values.yaml").read_text())
     assert [name for name in values if f"`{name}" not in guide] == []
 

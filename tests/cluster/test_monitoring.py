@@ -22,7 +22,7 @@ from tests.unit.operator.workloads import dispatcher_of, workers_of
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("monitoring")]
 
 FILES = ROOT / "charts/feedline/files"
-GUIDE = (ROOT / "docs/monitoring.md").read_text()
+GUIDE = (ROOT / "docs/reference/monitoring.md").read_text()
 VARIABLES = {"$namespace": "ml", "$data_service": "healthy", "$__rate_interval": "1m"}
 HASTENED = "hastened"
 

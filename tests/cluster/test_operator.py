@@ -103,7 +103,9 @@ def test_metrics_and_json_logs_tell_what_happened_to_a_resource(kube, system):
     assert metrics.total("feedline_operator_api_requests_total", method="PATCH", resource="deployments")
     assert [metrics_of(system, pod).total(LEADER) for pod in operator_pods(system)] in ([0, 1], [1, 0])
     served = {re.sub("_(bucket|count|sum)$", "", each.name) for each in metrics.samples}
-    documented = re.findall(r"^\| `(feedline_\w+)`", (ROOT / "docs/operator.md").read_text(), re.MULTILINE)
+    documented = re.findall(
+        r"^\| `(feedline_\w+)`", (ROOT / "docs/reference/operator.md").read_text(), re.MULTILINE
+    )
     assert {name for name in served if name.startswith("feedline")} == set(documented)
 
     records = map(json.loads, operator_log(system).splitlines())

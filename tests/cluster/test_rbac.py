@@ -34,8 +34,9 @@ def rights(kube, user):
 
 
 def documented_rights():
-    """The table of docs/security.md."""
-    table = (ROOT / "docs/security.md").read_text().partition("| Resources | Verbs |")[2].partition("\n\n")[0]
+    """The table of docs/reference/security.md."""
+    guide = (ROOT / "docs/reference/security.md").read_text()
+    table = guide.partition("| Resources | Verbs |")[2].partition("\n\n")[0]
     rows = (row.replace("`", "").split(" | ") for row in table.splitlines()[2:])
     return {
         (each, verb) for row in rows for each in row[0].strip("| ").split(", ") for verb in row[1].split(", ")

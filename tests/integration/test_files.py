@@ -123,6 +123,6 @@ def test_a_bad_line_stops_the_run_or_is_skipped_but_a_truncated_file_is_not(tmp_
 
 
 def test_the_example_in_the_docs_prints_what_they_say(tmp_path):
-    text = (ROOT / "docs/files.md").read_text()
+    text = (ROOT / "docs/reference/files.md").read_text()
     program, output = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", text, re.DOTALL).groups()
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == output

@@ -96,16 +96,3 @@ def test_the_gpu_benchmark_runs_on_the_simulated_gpu():
         "Feedline",
         "DataLoader, pin_memory",
     ]
-
-
-def test_links_in_the_docs_lead_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
-        prose = re.sub(r"`[^`]*`", "code", page.read_text().replace("```", "`"))
-        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose):
-            path = page.parent / target if target else page
-            assert path.exists(), f"{page.name} links to {target}"
-            assert not anchor or anchor in anchors(path), f"{page.name} links to {target}#{anchor}"

@@ -298,7 +298,9 @@ def test_certificates_and_the_authority_rotate_under_a_reader(tmp_path, caplog):
 
 
 def test_the_openssl_commands_in_the_docs(tmp_path):
-    script = re.search(r"```bash\n(mkdir .*?)```", (ROOT / "docs/tls.md").read_text(), re.DOTALL)[1]
+    script = re.search(
+        r"```bash\n(mkdir .*?)```", (ROOT / "docs/reference/security.md").read_text(), re.DOTALL
+    )[1]
     subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path, check=True, capture_output=True)
     trainer = (
         "import sys, feedline as fl, pytest\n"

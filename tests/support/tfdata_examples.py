@@ -1,10 +1,12 @@
-"""The examples of docs/tfdata.md, as they are written."""
+"""The examples of docs/reference/tfdata.md, as they are written."""
 
 import re
 
 from tests.support.servers import ROOT
 
-EXAMPLES = re.findall(r"```python\n# (Path .*?)\n(.*?)```", (ROOT / "docs/tfdata.md").read_text(), re.DOTALL)
+EXAMPLES = re.findall(
+    r"```python\n# (Path .*?)\n(.*?)```", (ROOT / "docs/reference/tfdata.md").read_text(), re.DOTALL
+)
 
 
 def run_example(title, address, monkeypatch):
