@@ -13,6 +13,7 @@ from feedline.client.membership import Membership
 from feedline.client.peers import Pool
 from feedline.client.scheduler import Scheduler
 from feedline.client.subset import choose_endpoints
+from feedline.client.watchdog import Watchdog
 from feedline.errors import (
     ConfigError,
     DeviceError,
@@ -31,6 +32,7 @@ from feedline.wire.address import Address
 from feedline.wire.buffers import BufferPool
 from feedline.wire.credentials import credentials_for
 from feedline.wire.delivery import Delivery
+from feedline.wire.frames import MAX_CONNECTIONS
 from feedline.wire.messages import decode_outline
 from feedline.wire.refusals import HandshakeError, RefusalLog
 from feedline.wire.rendezvous import RendezvousKey
@@ -73,6 +75,7 @@ class Crew(ABC):
         )
         self._buffers = BufferPool(spare=8)
         self._membership = Membership(options.service, credentials, self)
+        self._watchdog = Watchdog(self._caller, self._awaited_links)
         self._refusals = RefusalLog()
 
         # Guards everything below, and what a subclass adds.
@@ -104,6 +107,15 @@ class Crew(ABC):
     def _react(self) -> None:
         """Called under the lock after each event."""
 
+    def _start(self) -> None:
+        self._watchdog.start()
+        self._membership.start()
+
+    def _awaited_links(self) -> list[Link]:
+        with self._lock:
+            greeting = [link for link in self._links.values() if link not in self._open]
+            return greeting + [link for link in self._open if self._scheduler.due(link) is not None]
+
     def _fail(self, error: FeedlineError) -> None:
         """Nothing more can be read, so hang up on everybody."""
         self._fatal = self._fatal or error
@@ -123,7 +135,8 @@ class Crew(ABC):
                     offered = ", ".join(listing.pipelines)
                     self._fail(ConfigError(f"{service} has no pipeline named {name!r}; it offers: {offered}"))
             for endpoint in wanted:
-                if endpoint not in self._links:
+                # Until the listing is settled no link is retired, and each listing may choose others.
+                if endpoint not in self._links and (settled or len(self._links) < MAX_CONNECTIONS):
                     self._obstacle = f"the worker at {endpoint.address} to open {name!r}"
                     link = self._links[endpoint] = Link(endpoint, self._caller, self._buffers, self)
                     link.start()
@@ -147,12 +160,13 @@ class Crew(ABC):
             self._fail(FeedlineError("the loader is closed"))
             self._scheduler.abandon()
             links = {*self._links.values(), *self._open}
+        self._watchdog.stop()
         for link in links:
             link.retire()
             link.hang_up()
         deadline = time.monotonic() + CLOSE_SECONDS / 2
-        for link in links:
-            link.join(max(0.0, deadline - time.monotonic()))
+        for thread in (*links, self._watchdog):
+            thread.join(max(0.0, deadline - time.monotonic()))
         self._buffers.clear()
 
     def _retire(self, link: Link) -> None:
@@ -204,6 +218,8 @@ class Crew(ABC):
 
     def on_close(self, link: Link, error: Exception) -> None:
         with self._lock:
+            if link.blameless and link in self._open:
+                self._scheduler.acquit(link)
             self._open.discard(link)
             self._scheduler.lose(link)
             # Once a worker has served this pipeline, another's refusal is that worker's problem.

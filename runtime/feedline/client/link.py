@@ -83,6 +83,8 @@ class Link(threading.Thread):
         self._slots = SlotReader()
         self._shared_memory = caller.shared_memory
         self.transport = ""
+        self.blameless = False
+        """If the connection ends now, no step has killed the process: its answer had begun, or we hung up."""
 
     def ask(self, request: Request, reading: Reading) -> None:
         """Never blocks, since only a few small requests are ever unanswered."""
@@ -114,7 +116,13 @@ class Link(threading.Thread):
         """End the present connection. The link dials again unless it is retired."""
         with self._channel_lock:
             if self._channel:
+                self.blameless = True
                 self._channel.interrupt()
+
+    def silence(self) -> float:
+        """Seconds since a byte moved on the present connection, as far as is known."""
+        with self._channel_lock:
+            return transports.silence(self._channel.socket) if self._channel else 0.0
 
     def retire(self) -> None:
         """Dial no more."""
@@ -151,7 +159,7 @@ class Link(threading.Thread):
             sock or transports.connect_tcp(address), [self._caller.service_host, address.host]
         )
         with self._channel_lock:
-            self._channel = channel
+            self._channel, self.blameless = channel, False
         if self.retired:
             raise ConnectionAbortedError("the link was retired")
         self.transport = "shared memory" if channel.is_local else "tcp"
@@ -216,7 +224,11 @@ class Link(threading.Thread):
         if steps.HasField("slot") and not frame.payload_size:
             return self._slots.view(steps.slot.id, steps.slot.size)
         payload = self._buffers.acquire(frame.payload_size)
-        channel.receive_into(payload.data)
+        try:
+            channel.receive_into(payload.data)
+        except OSError:
+            self.blameless = True
+            raise
         return payload
 
     def _key(self, text: str) -> RendezvousKey:

@@ -118,6 +118,11 @@ class Pool(ABC, Generic[Key, R]):
     def started(self, key: Key, step_id: int) -> None:
         self._answered_request(key, step_id).started = True
 
+    def acquit(self, key: Key) -> None:
+        """This peer is about to be lost, through no fault of the step that it has started."""
+        for request in self._peers[key].requests:
+            request.started = False
+
     def due(self, key: Key) -> Position | None:
         """Where this peer's next answer must begin."""
         requests = self._peers[key].requests

@@ -20,6 +20,7 @@ from feedline.client.membership import Membership
 from feedline.client.ranks import Place
 from feedline.client.scheduler import Scheduler
 from feedline.client.waits import Waits, waits_trace
+from feedline.client.watchdog import Watchdog
 from feedline.errors import FeedlineError, PipelineError, ProtocolError, ServiceTimeoutError
 from feedline.pipeline.plan import Outline, Plan, Position
 from feedline.profiler.profiler_pb2 import XSpace
@@ -62,7 +63,7 @@ class RemoteFeed(Crew, Feed):
         self._weaver: Errand | None = None
         self._exchange: Exchange | None = None
         self._warned_of_probing = False
-        self._membership.start()
+        self._start()
 
     # --- The trainer's thread
 
@@ -132,7 +133,7 @@ class RemoteFeed(Crew, Feed):
     def close(self) -> None:
         """Takes no lock, since the garbage collector may call it on any thread, one of ours too."""
         self._membership.stop()
-        if not isinstance(threading.current_thread(), Link | Membership | Errand | Exchange):
+        if not isinstance(threading.current_thread(), Link | Membership | Errand | Exchange | Watchdog):
             self._membership.join(CLOSE_SECONDS)
 
     def _wait(self, ready: Callable[[], T | None]) -> T:

@@ -30,6 +30,7 @@ MAX_QUEUED_BYTES = 4 * frames.FROM_READER.header
 _UNSENT_FRAMES = 2
 _FLUSH_SECONDS = 1.0
 _PULSE_SECONDS = 0.25
+_SIGN_OF_LIFE_SECONDS = 1.0
 _LONGEST_OPENING_SECONDS = 60.0
 
 
@@ -52,6 +53,7 @@ class Connection:
         self._outbox: deque[Outgoing] = deque()  # a frame stays here until it is sent
         self._pulse: tuple[Outgoing, float] | None = None  # and until when to send it
         self._has_turn = self._unfinished = False
+        self._signs_of_life = False  # only after the welcome, and only where a network can fail
         self.closed_at: float | None = None
 
     @property
@@ -183,11 +185,17 @@ class Connection:
             self.close()
 
     def _wait_or_pulse(self) -> None:
-        if not self._changed.wait(_PULSE_SECONDS if self._pulse else None) and self._pulse:
+        idle_seconds = _SIGN_OF_LIFE_SECONDS if self._signs_of_life else None
+        if self._changed.wait(_PULSE_SECONDS if self._pulse else idle_seconds):
+            return
+        if self._pulse:
             frame, until = self._pulse
             self._outbox.append(frame)
             if time.monotonic() > until:
                 self._pulse = None
+        elif self._signs_of_life and self._has_turn and not self._outbox:
+            # A frame of no kind, so that the reader can tell a long wait from a dead connection.
+            self._outbox.append(Outgoing(data.WorkerFrame()))
 
     def _send_next(self) -> bool:
         with self._changed:
@@ -206,6 +214,7 @@ class Connection:
             recorder.add_later(1, functools.partial(_send_span, *facts))
         with self._changed:
             _close_fd(self._outbox.popleft())
+            self._signs_of_life = not self._channel.is_local
             self._changed.notify_all()
             self._schedule()
         return True

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import struct
+import sys
 import time
 from contextlib import suppress
 
@@ -13,7 +15,10 @@ HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 _CONNECT_SECONDS = 3.0
 _LINGER_SECONDS = 1.0
 # Notices within half a minute that a host has vanished, even with nothing in flight.
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+# Keep-alive probes wait while anything is unacknowledged, so that case needs a limit of its own.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+# Linux's `tcp_info`, as far as tcpi_last_data_sent and tcpi_last_data_recv, which are in milliseconds.
+_LAST_DATA = struct.Struct("44xI4xI")
 
 
 def _local_name(worker_id: str) -> str:
@@ -38,9 +43,6 @@ def connect_tcp(address: Address) -> socket.socket:
     sock = socket.create_connection(address, _CONNECT_SECONDS)
     sock.settimeout(None)
     tune_tcp(sock)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Keep-alive probes wait while a request is unacknowledged, so that case needs a limit of its own.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 30_000)
     return sock
 
 
@@ -68,6 +70,18 @@ def linger(sock: socket.socket) -> None:
             sock.settimeout(left)
             if not sock.recv(1 << 16):
                 return
+
+
+def silence(sock: socket.socket) -> float:
+    """Seconds since a byte moved either way on a TCP connection, or 0 where that cannot be known.
+
+    The kernel is asked, since a large frame on a slow network is one long call to us.
+    """
+    if sys.platform == "linux" and sock.family != socket.AF_UNIX:
+        with suppress(OSError, struct.error):
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA.size)
+            return float(min(_LAST_DATA.unpack(info))) / 1000
+    return 0.0
 
 
 def tune_tcp(sock: socket.socket) -> None:
