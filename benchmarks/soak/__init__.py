@@ -1,0 +1,1 @@
+"""Faults injected into a running service, with every byte checked. See docs/faults.md."""

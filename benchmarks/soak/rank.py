@@ -1,0 +1,28 @@
+"""One rank of a job, as a process. It takes a word a line on stdin, and answers each with a line of JSON."""
+
+import faulthandler
+import json
+import os
+import signal
+import sys
+
+import feedline as fl
+from benchmarks.soak.checker import readings
+from feedline.service.lifetime import exit_with_parent
+
+
+def main() -> None:
+    exit_with_parent(os.getppid())
+    faulthandler.register(signal.SIGUSR1)
+    setup = json.loads(sys.stdin.readline())
+    with fl.Loader(**setup["options"]) as loader:
+        if setup["state"]:
+            loader.load_state_dict(setup["state"])
+        steps = readings(loader)
+        answers = {"step": lambda: next(steps), "state": loader.state_dict, "stats": loader.stats}
+        for line in sys.stdin:
+            print(json.dumps(answers[line.strip()]()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

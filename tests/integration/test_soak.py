@@ -1,0 +1,151 @@
+"""The short soak, and proof that it can fail."""
+
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+import feedline as fl
+from benchmarks.soak import pipelines, service
+from benchmarks.soak.__main__ import main
+from benchmarks.soak.checker import Checker, Reading, Violation
+from benchmarks.soak.deck import LEAST_FAULTS, SPARE_WORKERS, deal
+from benchmarks.soak.faults import KINDS, RESTART_DISPATCHER
+from benchmarks.soak.job import JobSpec, Rank
+from benchmarks.soak.proxy import read_data_frame
+from benchmarks.soak.run import Settings, Soak
+
+
+@pytest.mark.timeout(600)
+def test_every_kind_of_fault_does_no_harm(monkeypatch):
+    monkeypatch.setattr("benchmarks.soak.faults._PAUSES", (0.3, 1.5))
+    soak = Soak(Settings(seed=1, faults=20, seconds=500, patience=120))
+    soak.run()
+    assert not soak.trial.violations, "\n".join(soak.trial.log)
+    assert soak.delivered.total() == 20
+    assert set(soak.delivered) == {kind.name for kind in KINDS}
+    assert len(soak.after) == 7
+    assert set(sum((job.connections for job in soak.jobs), Counter())) == {"tcp", "shared memory"}
+
+
+def test_one_bit_flipped_on_the_wire_fails_the_run_with_its_seed_and_log(monkeypatch, capsys):
+    def flipping(stream):
+        frame = read_data_frame(stream)
+        content = bytearray(frame.content)
+        if frame.has_data:
+            content[frame.head + 2000] ^= 1
+        return frame._replace(content=bytes(content))
+
+    monkeypatch.setattr(service, "read_data_frame", flipping)
+    monkeypatch.setattr("benchmarks.soak.run.JOBS", [JobSpec("indexed", repeat=False, resumed=False)])
+    monkeypatch.setattr("benchmarks.soak.run.SPARE_WORKERS", 0)
+    assert main(["--seed=7", "--only=faults", "--patience=120"]) == 1
+    complaint = capsys.readouterr().err
+    assert "VIOLATION changed: row" in complaint
+    assert "FAILED with --seed 7" in complaint
+
+
+def steps_of(count):
+    steps = fl.Loader(pipelines.indexed()).steps()
+    return [next(steps) for _ in range(count)]
+
+
+def with_rows(step, rows):
+    reading = Reading.of(step)
+    return reading._replace(rows=[reading.rows[row] for row in rows])
+
+
+def with_field(step, name, change):
+    step.data[name] = change(step.data[name])
+    return Reading.of(step)
+
+
+@pytest.mark.parametrize(
+    ("harm", "second_step"),
+    [
+        ("lost", lambda steps: Reading.of(steps[2])),
+        ("lost", lambda steps: with_rows(steps[1], [0, 1, *range(3, 12)])),
+        ("lost", lambda steps: with_rows(steps[1], range(11))),
+        ("repeated", lambda steps: Reading.of(steps[0])),
+        ("repeated", lambda steps: with_rows(steps[1], [0, 0, *range(2, 12)])),
+        ("repeated", lambda steps: with_rows(steps[1], [*range(12), 11])),
+        ("changed", lambda steps: with_field(steps[1], "pixels", lambda pixels: pixels ^ 1)),
+        ("changed", lambda steps: with_field(steps[1], "pixels", lambda pixels: pixels.view("int8"))),
+        ("changed", lambda steps: with_field(steps[1], "name", lambda names: [*names[:-1], "another"])),
+    ],
+)
+def test_the_checker_names_the_harm(harm, second_step):
+    checker, steps = Checker(pipelines.indexed()), steps_of(3)
+    checker.check([with_rows(steps[0], range(6)), with_rows(steps[0], range(6, 12))])
+    with pytest.raises(Violation, match=f"^{harm}: "):
+        checker.check([second_step(steps)])
+
+
+def test_a_job_must_resume_exactly_at_its_checkpoint():
+    checker, (first, second, third) = Checker(pipelines.indexed()), map(Reading.of, steps_of(3))
+    checker.check([first])
+    checker.checkpoint()
+    checker.check([second])
+    checker.rewind()
+    for harm, step in (("repeated", first), ("lost", third)):
+        with pytest.raises(Violation, match=f"^{harm}: "):
+            checker.check([step])
+    checker.check([second])
+
+
+def test_a_rank_that_gets_no_step_is_a_hang():
+    empty = service.Service({})
+    rank = Rank(
+        {"pipeline": "none", "service": empty.address, "rank": 0, "world_size": 1, "transport": "tcp"}, None
+    )
+    try:
+        rank.tell("step")
+        with pytest.raises(Violation, match=r"^hang: rank 0 of 1"):
+            rank.answer(patience=0.1)
+    finally:
+        rank.kill()
+        empty.close()
+
+
+LEAKS = {
+    "megabytes": "kept = b'x' * (16 << 20)",
+    "threads": "[threading.Thread(target=time.sleep, args=[999], daemon=True).start() for _ in range(10)]",
+    "descriptors": "[os.dup(0) for _ in range(5)]",
+    "slots": "[os.memfd_create('feedline-slot') for _ in range(40)]",
+}
+
+
+@pytest.mark.parametrize("resource", LEAKS)
+def test_a_leak_is_growth(resource, monkeypatch):
+    program = f"import os, threading, time; print(); input(); {LEAKS[resource]}; print(); input()"
+    soak = Soak(Settings(patience=0.1))
+    with subprocess.Popen(
+        [sys.executable, "-uc", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    ) as leaky:
+        try:
+            monkeypatch.setattr(soak, "long_lived", lambda: {"reader": leaky.pid})
+            leaky.stdout.readline()
+            soak.before = soak.measure()
+            soak.require_no_growth()
+            leaky.stdin.write(b"\n")
+            leaky.stdout.readline()
+            with pytest.raises(Violation, match=rf"^growth: the reader \(\d+\): {resource} went from"):
+                soak.require_no_growth()
+        finally:
+            leaky.kill()
+            soak.service.close()
+
+
+@pytest.mark.parametrize("faults", [LEAST_FAULTS, 20, 150, 1000])
+def test_a_deck_depends_on_its_seed_and_has_every_kind(faults):
+    first, second = deal(faults, random.Random(faults))
+    assert (first, second) == deal(faults, random.Random(faults)) != deal(faults, random.Random(0))
+    assert len(first + second) == faults
+    assert set(first + second) == set(KINDS)
+    assert RESTART_DISPATCHER not in second
+    for act in (first, second):
+        changes = [kind.workers for kind in act]
+        assert sum(changes) == 0
+        assert all(SPARE_WORKERS + sum(changes[:at]) >= 0 for at in range(len(act)))
