@@ -61,9 +61,9 @@ def operator(
     """Runs DataServices and TPUJobs, from a pod or against the current kubeconfig."""
     # The command is installed with or without the extra that it needs.
     try:
-        from feedline_operator.defaults import parse_pod_defaults
         from feedline_operator.kube.connection import CredentialsError
         from feedline_operator.manager import Options, run_operator
+        from feedline_operator.pod_defaults import parse_pod_defaults
     except ModuleNotFoundError as error:
         sys.exit(f"feedline-operator: {error}; install Feedline with its 'operator' extra")
 

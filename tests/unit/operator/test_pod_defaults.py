@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from feedline_operator.defaults import parse_pod_defaults
+from feedline_operator.pod_defaults import parse_pod_defaults
 
 
 def test_each_component_gets_its_own_template_over_the_common_one():
