@@ -29,7 +29,8 @@ def add_noise(picture: dict[str, Any], rng: np.random.Generator) -> dict[str, An
 
 
 def indexed() -> fl.Pipeline:
-    return fl.source(Pictures(), pure=True).shuffle().random_map(add_noise).batch(_BATCH, tail="pad")
+    # Not `pure`: on a busy machine that starts a pool of reading threads, which would pass for growth.
+    return fl.source(Pictures()).shuffle().random_map(add_noise).batch(_BATCH, tail="pad")
 
 
 def documents(shard: int) -> Iterator[np.ndarray]:
