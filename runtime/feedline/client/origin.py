@@ -7,9 +7,8 @@ from typing import Any
 from feedline.errors import ConfigError
 from feedline.pipeline.builder import Pipeline
 from feedline.wire.address import Address
+from feedline.wire.frames import MAX_PARAMS_BYTES
 from feedline.wire.messages import json_text
-
-MAX_PARAMS_BYTES = 256 << 10
 
 
 def find_service(service: str | None, pipeline: str) -> Address:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ STATE_FORMAT = 1
 
 StateDict = Mapping[str, Any]
 
+_ROW = re.compile(r"[0-9]{1,19}")
 _SKIPS = "skips bad records"
 
 
@@ -73,7 +75,7 @@ def _schedule(plan: Plan) -> dict[str, str]:
 
 
 def _find_edit(saved: object, position: Position, plan: Plan, book: Book) -> Edit | None:
-    if not (isinstance(saved, Mapping) and all(str(start).isdecimal() for start in saved)):
+    if not (isinstance(saved, Mapping) and all(_ROW.fullmatch(str(start)) for start in saved)):
         raise StateError("the state is damaged: it needs a 'schedule' dict")
     old, new = {str(start): digest for start, digest in saved.items()}, _schedule(plan)
     changed = [int(start) for start in old.keys() | new.keys() if old.get(start) != new.get(start)]

@@ -52,10 +52,12 @@ def open_envelope(answer: bytes) -> Envelope:
     return Envelope(element, number == _COMPRESSED, False)
 
 
-def decode_element(element: memoryview, compressed: bool, allocate: Allocate) -> list[Array]:
+def decode_element(
+    element: memoryview, compressed: bool, allocate: Allocate, limit: int = MAX_DECODED_BYTES
+) -> list[Array]:
+    decoder = TensorDecoder(allocate, limit)
     if compressed:
-        return _decompress(element, allocate)
-    decoder = TensorDecoder(allocate)
+        return _decompress(element, decoder, allocate)
     return [
         decoder.decode(tensor) for _, tensor in _lift(element, (PlainElement.COMPONENTS_FIELD_NUMBER,))[0]
     ]
@@ -74,7 +76,7 @@ def _lift(message: memoryview, numbers: tuple[int, ...]) -> tuple[list[tuple[int
     return found, b"".join(rest)
 
 
-def _decompress(element: memoryview, allocate: Allocate) -> list[Array]:
+def _decompress(element: memoryview, decoder: TensorDecoder, allocate: Allocate) -> list[Array]:
     found, rest = _lift(element, (CompressedElement.DATA_FIELD_NUMBER,))
     message, block = fields.parse(CompressedElement, rest), found[-1][1] if found else memoryview(b"")
     if message.version != _COMPRESSION_VERSION:
@@ -82,7 +84,6 @@ def _decompress(element: memoryview, allocate: Allocate) -> list[Array]:
             f"an element is compressed in version {message.version} of the format, and this release knows "
             f"version {_COMPRESSION_VERSION}; register the dataset with compression=None"
         )
-    decoder = TensorDecoder(allocate)
     kinds = [decoder.admit(each.dtype, each.shape) for each in message.components]
     sizes = [sum(each.sizes) for each in message.components]
     memory, start, arrays = _unpack_snappy(block, sum(sizes), allocate), 0, []

@@ -12,6 +12,10 @@ booleans, numbers and short strings stand for themselves, and everything else is
 
 import functools
 import json
+import math
+import operator
+import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -28,7 +32,11 @@ from feedline.wire.buffers import ALIGNMENT, Bytes
 from feedline.wire.tensors import DEAD, TensorMessage, device_tensor_to_message
 
 MAX_STEPS_PER_FRAME = 1 << 16
+MAX_EMPTY_VALUES = 1 << 18
+"""In a frame. They take no bytes on the wire, but time and memory in the reader."""
 
+# Only what `_dtype_name` writes. NumPy takes far more, and dies of a division by zero on some of it.
+_PLAIN_DTYPE = re.compile(r"[<>|](?:[biufcSUV][0-9]{1,10}|[mM]8(?:\[(?:[1-9][0-9]{0,8})?[a-zA-Z]{1,2}\])?)")
 _LONGEST_INLINE_TEXT = 256
 # A view would keep its whole frame alive, so a trainer that saves each batch's ids would save its images too.
 _SMALLEST_VIEW = 64 << 10
@@ -85,16 +93,12 @@ def decode_blocks(layout: bytes, payload: Bytes, views: bool = True) -> list[Blo
     smallest_view = (
         max(_SMALLEST_VIEW, int(len(payload) * _SMALLEST_VIEW_SHARE)) if views else len(payload) + 1
     )
+    reader = _BlockReader(payload, smallest_view)
     try:
         for stacked, offset, data, valid in json.loads(layout):
-            if offset < 0 or not 0 <= stacked < MAX_STEPS_PER_FRAME - steps:
+            if offset < 0 or type(stacked) is not int or not 0 <= stacked < MAX_STEPS_PER_FRAME - steps:
                 raise ValueError("a block's offset or count is out of range")
-            reader = _BlockReader(payload[offset:], smallest_view)
-            value = reader.read(data, 0)
-            columns = value.values() if isinstance(value, dict) else [value]
-            if stacked and any(len(column) != stacked for column in columns):
-                raise ValueError("a stacked block has the wrong length")
-            blocks.append(Block(value, reader.read(valid, 0), stacked, dead=value is DEAD))
+            blocks.append(reader.block(stacked, offset, data, valid))
             steps += stacked or 1
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
         raise ProtocolError(f"a frame's layout is malformed: {error}") from None
@@ -105,6 +109,27 @@ class _BlockReader:
     def __init__(self, payload: Bytes, smallest_view: int) -> None:
         self._payload = payload
         self._smallest_view = smallest_view
+        self._offset = 0
+        # Or a short layout could have the same bytes copied without end.
+        self._left = len(payload) + MAX_EMPTY_VALUES
+
+    def block(self, stacked: int, offset: int, data: Any, valid: Any) -> Block:
+        self._offset = offset
+        value, marks = self.read(data, 0), None if valid is None else self.read(valid, 0)
+        if not (marks is None or (isinstance(marks, np.ndarray) and marks.dtype == bool and marks.ndim == 1)):
+            raise ValueError("a block's marks are not a row of booleans")
+        if stacked:
+            for column in value.values() if isinstance(value, dict) and value else [value]:
+                if not isinstance(column, np.ndarray | list) or len(column) != stacked:
+                    raise ValueError("a stacked block has the wrong length")
+                if isinstance(column, np.ndarray) and not column.size:
+                    self._spend(stacked)
+        return Block(value, marks, stacked, dead=value is DEAD)
+
+    def _spend(self, cost: int) -> None:
+        self._left -= cost
+        if self._left < 0:
+            raise ValueError(f"it uses bytes twice, or has over {MAX_EMPTY_VALUES} empty values")
 
     def read(self, node: Any, depth: int) -> Any:
         if depth > MAX_DEPTH + 2:
@@ -135,15 +160,19 @@ class _BlockReader:
         return node
 
     def _array(self, start: int, name: Any, shape: Any) -> Array:
-        dtype = _named_dtype(name) if isinstance(name, str) else npy.descr_to_dtype(name)
-        if dtype.hasobject:
-            raise ValueError("arrays of objects cannot travel")
-        if start < 0 or min(shape, default=0) < 0:
+        dtype, item_cost = _named_dtype(name) if isinstance(name, str) else _record_dtype(name, 0)
+        if start < 0 or -1 in shape:  # NumPy refuses every other negative size
             raise ValueError("an array's start or shape is negative")
+        start += self._offset
         # NumPy refuses a shape that reaches past the buffer, but takes an empty buffer for none at all.
         array: Array = np.ndarray(shape, dtype, self._payload, start)
         if array.nbytes > len(self._payload) - start:
             raise ValueError("an array reaches past the payload")
+        self._spend(math.prod(array.shape) * item_cost)
+        if dtype.kind == "U" and array.nbytes:
+            codes = array.reshape(-1).view(f"{dtype.byteorder}u4")
+            if codes.max() > sys.maxunicode:
+                raise ValueError("an array's text is not Unicode")
         return array
 
 
@@ -153,5 +182,18 @@ def _dtype_name(dtype: np.dtype[Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _named_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(name) if name.startswith(("<", ">", "|")) else extended_dtype(name)
+def _named_dtype(name: str) -> tuple[np.dtype[Any], int]:
+    """With what an item costs: its bytes, and at least one."""
+    dtype = np.dtype(name) if _PLAIN_DTYPE.fullmatch(name) else extended_dtype(name[:80])
+    return dtype, max(1, dtype.itemsize)
+
+
+def _record_dtype(fields: Any, depth: int) -> tuple[np.dtype[Any], int]:
+    """Likewise. Each field's name is checked before NumPy sees it."""
+    if depth > MAX_DEPTH:
+        raise ValueError("a dtype is nested too deeply")
+    cost = 0
+    for _, kind, *rest in fields:
+        _, each = _named_dtype(kind) if isinstance(kind, str) else _record_dtype(kind, depth + 1)
+        cost += each * math.prod(map(operator.index, rest[0] if rest else ()))
+    return npy.descr_to_dtype(fields), max(1, cost)

@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline.errors import ProtocolError
 from feedline.wire.buffers import Bytes, Loan, size_class
-from feedline.wire.frames import MAX_SLOTS
+from feedline.wire.frames import FROM_WORKER, MAX_SLOTS
 
 _forks = 0
 
@@ -93,6 +93,13 @@ def _create(size: int) -> tuple[int, Bytes]:
         raise
 
 
+def _is_sealed(fd: int) -> bool:
+    try:
+        return bool(fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK)
+    except OSError:  # it is no memfd
+        return False
+
+
 class SlotReader:
     """The reader's end. Views outlive the connection, and the worker too."""
 
@@ -102,9 +109,13 @@ class SlotReader:
         self._forks_when_lent: dict[int, int] = {}
 
     def adopt(self, slot_id: int, fd: int) -> None:
-        if slot_id >= MAX_SLOTS or not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if slot_id >= MAX_SLOTS or not _is_sealed(fd):
             raise ProtocolError(f"slot {slot_id} is out of range or not sealed")
+        if not 0 < (size := os.fstat(fd).st_size) <= size_class(FROM_WORKER.payload):
+            raise ProtocolError(f"a slot of {size} bytes is empty or past the limit of {FROM_WORKER.payload}")
         with self._lock:
+            if slot_id in self._forks_when_lent:
+                raise ProtocolError(f"slot {slot_id} is in use")
             self._loans[slot_id] = Loan(mmap.mmap(fd, 0))
 
     def view(self, slot_id: int, size: int) -> Bytes:

@@ -1,0 +1,109 @@
+"""What comes back from storage: a loader's state, and TFRecord files."""
+
+import functools
+import gzip
+import itertools
+import json
+import zlib
+from contextlib import suppress
+
+import zstandard
+
+import feedline as fl
+from feedline.errors import BadRecordError, DataError, StateError
+from feedline.formats.example_pb2 import Example
+from feedline.formats.files import File
+from feedline.formats.tfrecord import TfRecord
+from tests.fuzz.target import Target, UnusableError, from_json, to_json
+from tests.fuzz.wire_targets import executors, sealed
+from tests.support.files import example_of, tfrecord_of
+
+MAX_RECORD_BYTES = 1 << 20
+FRONT = tfrecord_of([b"x" * 2000] * 9)
+
+
+# --- State
+
+
+def with_cursors(state, change):
+    """`change` has each lane's cursor, wherever the state still has the form to hold one."""
+    with suppress(TypeError, ValueError, LookupError):
+        return {**state, "lanes": [[cursor and change(cursor), end] for cursor, end in state["lanes"]]}
+    return state
+
+
+def load_state(text):
+    try:
+        name, state = from_json(text)
+        pipeline = executors()[name].pipeline
+    except (TypeError, ValueError, KeyError):
+        raise UnusableError from None
+    seal = functools.partial(with_cursors, change=sealed)
+    with fl.Loader(pipeline) as loader:
+        loader.load_state_dict([*map(seal, state)] if isinstance(state, list) else seal(state))
+        json.dumps(loader.state_dict())
+
+
+def state_seeds():
+    seeds = []
+    for name, executor in executors().items():
+        with fl.Loader(executor.pipeline) as loader:
+            list(itertools.islice(loader.steps(), 7))
+            state = with_cursors(loader.state_dict(), lambda text: json.loads(text[8:]))
+        seeds += [to_json([name, state]), to_json([name, [state, state]])]
+    return seeds
+
+
+# --- TFRecord
+
+
+class MemoryFile(File):
+    def __init__(self, content):
+        super().__init__("fuzz.tfrecord", len(content), None)
+        self.content = content
+
+    def read(self, offset, count):
+        return self.content[offset : offset + count]
+
+
+def read_file(content, shapes=None):
+    format, file = TfRecord(True, shapes or {}, MAX_RECORD_BYTES, nested=False), MemoryFile(content)
+    format.learn_kinds([file])
+    for raw in format.records(file):
+        format.parse(file, raw)
+
+
+def read_and_split(content):
+    # Behind enough good records that the search for a header does not begin at the file's start.
+    longer = MemoryFile(FRONT + content)
+    with suppress(DataError):
+        TfRecord(False, {}, MAX_RECORD_BYTES, nested=False).first_at(longer, len(FRONT) + len(content) // 2)
+    read_file(content)
+
+
+def file_seeds():
+    plain = tfrecord_of(example_seeds())
+    return [plain, *(compress(plain) for compress in (gzip.compress, zlib.compress, zstandard.compress))]
+
+
+def read_example(record):
+    """With the checksums right, so that the fuzzer gets past them."""
+    content = tfrecord_of([example_of(1, "first"), record])
+    read_file(content)
+    read_file(content, {"id": (), "text": (-1, 1)})
+
+
+def example_seeds():
+    rich = Example.FromString(example_of(2, "é"))
+    rich.fields.named["weights"].float32.items.extend([0.5, 2])
+    rich.fields.named["empty"].SetInParent()
+    for step in range(2):
+        rich.sequences.named["frames"].steps.add().int64.items.append(step)
+    return [example_of(7, "text"), rich.SerializeToString(deterministic=True)]
+
+
+TARGETS = {
+    "state": Target(load_state, state_seeds, (StateError, UnusableError), is_json=True),
+    "tfrecord": Target(read_and_split, file_seeds, (DataError, BadRecordError)),
+    "example": Target(read_example, example_seeds, (BadRecordError,)),
+}
