@@ -54,6 +54,7 @@ class Peer(Generic[R]):
     seconds_per_step: float | None = None
     last_step_id: int = 0
     draining: bool = False
+    holds_up: bool = False  # the trainer had to wait for it, and it has not been found fast since
 
     def enqueue(self, request: R, now: float) -> None:
         if not self.requests:

@@ -1,14 +1,15 @@
 """Decides which worker computes which of an indexed pipeline's steps, and puts the answers in order.
 
-There is no I/O, clock or thread here: events come in with their time, and requests come out. A *run* is some
-consecutive steps, asked of one peer at a time unless that peer goes quiet. Since any peer computes the same
-bytes, asking twice is always safe.
+There is no I/O, clock or thread here: events come in with their time, and requests come out. A run is asked
+of one peer at a time unless that peer goes quiet. Since any peer computes the same bytes, asking twice is
+always safe. A slow peer is asked for steps further ahead, so that the others never wait for it.
 """
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
+from feedline.client.pace import Pace
 from feedline.client.peers import (
     CRASHES_BEFORE_ERROR,
     LOSSES_BEFORE_ISOLATION,
@@ -17,9 +18,9 @@ from feedline.client.peers import (
     Key,
     Peer,
     Pool,
-    Request,
     blend,
 )
+from feedline.client.runs import Frontier, Run, RunRequest
 from feedline.errors import FeedlineError, ProtocolError
 from feedline.pipeline.block import BLOCK_BYTES
 from feedline.pipeline.plan import Plan, Position
@@ -32,57 +33,22 @@ RUNS_AHEAD_PER_PEER = REQUESTS_IN_FLIGHT + 1
 _BLIND_RUNS = 8
 
 
-@dataclass(eq=False)
-class _Run:
-    plan: Plan
-    start: Position
-    steps: int
-    received: int = 0
-    answers: deque[Chunk | FeedlineError] = field(default_factory=deque)
-    requests: set["RunRequest"] = field(default_factory=set)
-    losses: int = 0
-    crashes: int = 0
-    abandoned: bool = False
-
-    @property
-    def wanted(self) -> bool:
-        return self.received < self.steps and not self.abandoned
-
-
-@dataclass(eq=False, kw_only=True)
-class RunRequest(Request):
-    peer: "Peer[RunRequest]"
-    run: _Run
-    # The part of the run that is still to come.
-    next: int
-    end: int
-
-    @property
-    def useful(self) -> bool:
-        return self.run.wanted and self.run.received < self.end
-
-    @property
-    def due(self) -> Position:
-        return self.run.plan.after(self.run.start, self.next)
-
-
 class Scheduler(Pool[Key, RunRequest]):
     def __init__(self, byte_budget: int) -> None:
         super().__init__(byte_budget)
-        self._window: deque[_Run] = deque()
+        self._window: deque[Run] = deque()
         self._plan: Plan
-        self._frontier: Position | None = None  # where the next new run begins
-        self._reading_epoch = 0
+        self._frontier: Frontier | None = None
         self._step_bytes: float | None = None
 
     # --- The trainer
 
     def restart(self, plan: Plan, position: Position) -> None:
         self.abandon()
-        self._plan, self._frontier, self._reading_epoch = plan, position, position.epoch
+        self._plan, self._frontier = plan, Frontier(plan, position)
 
     def abandon(self) -> None:
-        for run in self._window:
+        for run in self._runs():
             run.abandoned = True
             run.answers.clear()
         self._window.clear()
@@ -97,7 +63,8 @@ class Scheduler(Pool[Key, RunRequest]):
             self._window.popleft()
         if isinstance(answer, Chunk):
             self.buffered_bytes -= answer.nbytes
-        self._reading_epoch = run.start.epoch
+        assert self._frontier
+        self._frontier.reading_epoch = run.start.epoch
         return answer
 
     @property
@@ -131,6 +98,9 @@ class Scheduler(Pool[Key, RunRequest]):
         # Quick to rise and slow to fall, as the budget depends on it.
         self._step_bytes = max(chunk.nbytes / steps, 0.9 * (self._step_bytes or 1))
 
+        if not run.answers and self._window and run is self._window[0] and len(self._peers) > 1:
+            peer.holds_up = True
+
         chunk.step_id = step_id
         already_had = run.received - request.next
         request.next += steps
@@ -155,27 +125,38 @@ class Scheduler(Pool[Key, RunRequest]):
     # --- Decisions
 
     def assign(self, now: float) -> list[tuple[Key, RunRequest]]:
-        if self._frontier is None:
+        if (frontier := self._frontier) is None:
+            return []
+        committed = self.buffered_bytes + (self._step_bytes or 0) * sum(
+            request.end - request.next for run in self._runs() for request in run.requests
+        )
+        if committed >= self._byte_budget and self._window and self._window[0].answers:
             return []
         asked: list[tuple[Key, RunRequest]] = []
-        free = self._free_peers(now)
-        committed = self.buffered_bytes + (self._step_bytes or 0) * sum(
-            request.end - request.next for run in self._window for request in run.requests
-        )
+        free, pace = self._free_peers(now), None
         uncovered = (run for run in list(self._window) if run.wanted and self._needs_peer(run, now))
         while free:
             run = next(uncovered, None)
             # What the trainer is waiting for goes ahead whatever the budget says.
             urgent = not self._window or (run is self._window[0] and not run.answers)
-            if committed >= self._byte_budget and not urgent:
+            if (committed >= self._byte_budget and not urgent) or not (run or self._has_room()):
                 break
-            key = self._choose(free, run)
-            if key is None or not (run := run or self._new_run(self._peers[key])):
+            if (key := self._choose(free, run)) is None:
                 break
-            request = self._ask(self._peers[key], run, now)
+            peer = self._peers[key]
+            if not run and peer.holds_up:
+                pace = pace or self._pace(now)
+                peer.holds_up = pace.is_slow(peer)
+            if not run and pace and peer.holds_up:
+                if not (run := self._run_for_slow(frontier, peer, pace, now)):
+                    del free[key]
+                    continue
+            elif not (run := run or self._next_run(frontier, peer)):
+                break
+            request = self._ask(peer, run, now)
             asked.append((key, request))
             committed += (self._step_bytes or 0) * request.steps
-            if request.isolate or len(request.peer.requests) >= free[key]:
+            if request.isolate or len(peer.requests) >= free[key]:
                 del free[key]
         return asked
 
@@ -192,11 +173,11 @@ class Scheduler(Pool[Key, RunRequest]):
                 free[key] = depth
         return free
 
-    def _needs_peer(self, run: _Run, now: float) -> bool:
+    def _needs_peer(self, run: Run, now: float) -> bool:
         holders = [request.peer for request in run.requests if request.useful]
         return all(self._is_overdue(peer, now, len(holders)) for peer in holders)
 
-    def _choose(self, free: dict[Key, int], run: _Run | None) -> Key | None:
+    def _choose(self, free: dict[Key, int], run: Run | None) -> Key | None:
         """The least busy peer, and for a second copy one of another worker, since workers freeze whole."""
         suspects = {request.peer.worker for request in run.requests} if run else set()
         alone = run is not None and run.losses >= LOSSES_BEFORE_ISOLATION
@@ -208,18 +189,34 @@ class Scheduler(Pool[Key, RunRequest]):
         candidates = (key for key in free if not (alone and self._peers[key].requests))
         return min(candidates, key=preference, default=None)
 
-    def _new_run(self, peer: Peer[RunRequest]) -> _Run | None:
-        start = self._frontier
-        assert start is not None
+    def _has_room(self) -> bool:
         room = RUNS_AHEAD_PER_PEER * len(self._peers) if self._step_bytes else _BLIND_RUNS
-        # Reading into the next epoch hides the gap between two loops. Any further is likely to be wasted.
-        too_far = start.epoch > self._reading_epoch + 1 and not self._plan.reading.repeat
-        if len(self._window) >= room or too_far:
-            return None
-        run = _Run(self._plan, start, min(self._run_length(peer), self._plan.steps_from(start.row)))
-        self._frontier = self._plan.after(start, run.steps)
-        self._window.append(run)
+        return len(self._window) < room
+
+    def _next_run(self, frontier: Frontier, peer: Peer[RunRequest]) -> Run | None:
+        if run := frontier.cut(self._run_length(peer)):
+            self._window.append(run)
+            while early := frontier.reached():
+                self._window.append(early)
         return run
+
+    def _pace(self, now: float) -> Pace:
+        peers = self._peers.values()
+        working = [p for p in peers if not (p.draining or (p.requests and self._is_overdue(p, now)))]
+        return Pace(working, self.parallelism)
+
+    def _run_for_slow(self, frontier: Frontier, peer: Peer[RunRequest], pace: Pace, now: float) -> Run | None:
+        """One that the others will reach just as it is done."""
+        early_bytes = sum(early.run.steps for early in frontier.early) * (self._step_bytes or 0)
+        unreached = sum(early.peer is peer for early in frontier.early) - len(peer.requests)
+        if unreached > 1 or early_bytes >= self._byte_budget / 2:
+            return None
+        steps = self._run_length(peer)
+        owed = steps + sum(request.end - request.next for request in peer.requests)
+        if run := frontier.cut_early(steps, pace.lead(peer, owed), peer):
+            return run
+        # The epochs are too short for that.
+        return self._next_run(frontier, peer) if pace.deserves_a_try(peer, now) else None
 
     def _run_length(self, peer: Peer[RunRequest]) -> int:
         """Enough steps to spread a request's cost, and few enough that losing them costs little."""
@@ -229,7 +226,7 @@ class Scheduler(Pool[Key, RunRequest]):
         by_time = int(RUN_SECONDS / max(peer.seconds_per_step, 1e-9))
         return max(1, min(by_size, by_time, MAX_RUN_STEPS))
 
-    def _ask(self, peer: Peer[RunRequest], run: _Run, now: float) -> RunRequest:
+    def _ask(self, peer: Peer[RunRequest], run: Run, now: float) -> RunRequest:
         isolate = run.losses >= LOSSES_BEFORE_ISOLATION
         steps = 1 if isolate else run.steps - run.received
         start = self._plan.after(run.start, run.received)
@@ -250,10 +247,15 @@ class Scheduler(Pool[Key, RunRequest]):
 
     # --- Bookkeeping
 
+    def _runs(self) -> Iterable[Run]:
+        if self._frontier and self._frontier.early:
+            return [*self._window, *(early.run for early in self._frontier.early)]
+        return self._window
+
     def _retire(self, request: RunRequest) -> None:
         request.peer.requests.popleft()
         request.run.requests.discard(request)
 
-    def _end_with(self, run: _Run, error: FeedlineError) -> None:
+    def _end_with(self, run: Run, error: FeedlineError) -> None:
         run.answers.append(error)
         run.received = run.steps

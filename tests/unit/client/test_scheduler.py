@@ -1,148 +1,122 @@
 """The real scheduler against simulated workers, in simulated time."""
 
 import random
-from collections import Counter, deque
 
 import pytest
 
 import feedline as fl
+from benchmarks.scale.simulation import Frame, IndexedReader, Simulation
 from feedline.client.peers import MIN_PATIENCE_SECONDS
-from feedline.client.scheduler import Scheduler
-from feedline.pipeline.plan import Outline, Plan, Position, Reading
+from feedline.pipeline.plan import Position
 from feedline.wire.delivery import Chunk
 
-TICK = 0.01
+
+def start(speeds, kind=IndexedReader, **options):
+    reader = kind(**options)
+    simulation = Simulation(reader)
+    for name, steps_per_second in speeds.items():
+        simulation.add(name, steps_per_second)
+    return simulation, reader
 
 
-class Simulation:
-    """A step's data is its position."""
+def read(simulation, steps, limit=100.0):
+    (reader,) = simulation.readers
+    simulation.run(limit, until=lambda: len(reader.taken) >= steps)
+    assert len(reader.taken) >= steps, "the reader hangs"
 
-    def __init__(self, rows=1000, budget=1 << 30, step_bytes=1000, repeat=False):
-        self.plan = Plan(Outline({}, rows, 1, "keep", None), Reading(repeat=repeat))
-        self.scheduler = Scheduler(budget)
-        self.scheduler.restart(self.plan, Position(0, 0))
-        self.step_bytes = step_bytes
-        self.now = 0.0
-        self.queues, self.speeds, self.credit = {}, {}, Counter()
-        self.frozen, self.computed, self.taken = set(), Counter(), []
-        self.poison = self.failing = None
-        self.crashes = 0
 
-    def add(self, name, steps_per_tick=1.0):
-        self.queues[name], self.speeds[name] = deque(), steps_per_tick
-        self.scheduler.add(name, name.partition("/")[0], self.now)
-
-    def kill(self, name):
-        del self.queues[name]
-        self.frozen.discard(name)
-        self.scheduler.lose(name)
-
-    def tick(self, take=True):
-        self.now += TICK
-        for name in [name for name in self.queues if name not in self.frozen]:
-            self.credit[name] = self.credit[name] + self.speeds[name] if self.queues[name] else 0
-            while self.queues[name] and self.credit[name] >= 1:
-                self._work(name)
-        while take and (answer := self.scheduler.take()) is not None:
-            if isinstance(answer, Exception):
-                raise answer
-            self.taken += answer.data
-        for name, request in self.scheduler.assign(self.now):
-            positions = [self.plan.after(request.start, step) for step in range(request.steps)]
-            self.queues[name].append((request, positions))
-
-    def _work(self, name):
-        request, positions = self.queues[name][0]
-        if request.isolate:
-            self.scheduler.started(name, request.step_id)
-        part = positions[: int(self.credit[name])]
-        if self.poison in part:  # the steps before it in the frame die with it
-            self.crashes += 1
-            self.kill(name)
-            self.add(name, self.speeds[name])
-            return
-        if part[0] == self.failing:
-            self.queues[name].popleft()
-            self.scheduler.fail(name, request.step_id, fl.PipelineError("bad"), self.now)
-            return
-        part = part[: part.index(self.failing)] if self.failing in part else part
-        del positions[: len(part)]
-        self.credit[name] -= len(part)
-        self.computed[name] += len(part)
-        if not positions:
-            self.queues[name].popleft()
-        chunk = Chunk(part, nbytes=len(part) * self.step_bytes)
-        self.scheduler.answer(name, request.step_id, chunk, not positions, self.now)
-
-    def read(self, steps, limit=100.0):
-        deadline = self.now + limit
-        while len(self.taken) < steps:
-            assert self.now < deadline, "the reader hangs"
-            self.tick()
-
-    def assert_in_order(self, start=Position(0, 0)):  # noqa: B008
-        rows = self.plan.rows
-        first = start.epoch * rows + start.row
-        assert self.taken == [divmod(first + step, rows) for step in range(len(self.taken))]
+def assert_in_order(reader, start=Position(0, 0)):  # noqa: B008
+    rows = reader.plan.rows
+    first = start.epoch * rows + start.row
+    assert reader.taken == [divmod(first + step, rows) for step in range(len(reader.taken))]
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_steps_arrive_once_and_in_order_under_any_faults(seed):
     dice = random.Random(seed)
-    run = Simulation(dice.choice([1, 7, 300]), budget=dice.choice([1, 20_000, 1 << 30]), repeat=seed % 2)
-    start = Position(0, 0)
+    rows, budget = dice.choice([1, 7, 300]), dice.choice([1, 20_000, 1 << 30])
+    simulation, reader = start({}, rows=rows, budget=budget, repeat=seed % 2)
+    origin = Position(0, 0)
     for turn in range(1500):
-        names, roll = list(run.queues), dice.random()
+        names, roll = list(simulation.processes), dice.random()
         if roll < 0.02 and len(names) < 6:
-            run.add(f"w{turn}", dice.choice([0.1, 1, 7]))
+            simulation.add(f"w{turn}", dice.choice([10, 100, 700]))
         elif roll < 0.03 and names:
-            run.kill(dice.choice(names))
+            simulation.kill(dice.choice(names))
         elif roll < 0.05 and names:
-            run.frozen ^= {dice.choice(names)}
+            simulation.freeze_or_thaw(dice.choice(names))
         elif roll < 0.055 and names:
-            run.scheduler.drain(dice.choice(names))
+            reader.scheduler.drain(dice.choice(names))
         elif roll < 0.058:
-            run.assert_in_order(start)
-            start, run.taken = Position(dice.randrange(3), dice.randrange(run.plan.rows)), []
-            run.scheduler.restart(run.plan, start)
-        for name in run.scheduler.drained():
-            run.kill(name)
-        run.tick(take=dice.random() < 0.7)
-    run.add("last")
-    run.read(len(run.taken) + 100, limit=300)
-    run.assert_in_order(start)
+            assert_in_order(reader, origin)
+            origin, reader.taken = Position(dice.randrange(3), dice.randrange(rows)), []
+            reader.scheduler.restart(reader.plan, origin)
+        for name in reader.scheduler.drained():
+            simulation.kill(name)
+        reader.stalled = dice.random() > 0.7
+        simulation.run(0.01)
+    reader.stalled = False
+    simulation.add("last")
+    read(simulation, len(reader.taken) + 100, limit=300)
+    assert_in_order(reader, origin)
 
 
 def test_with_no_faults_nothing_is_computed_twice_and_faster_workers_get_more():
-    run = Simulation(rows=10**6)
-    for name, speed in {"fast": 4, "usual": 2, "slow": 0.5}.items():
-        run.add(name, speed)
-    run.read(5000)
-    assert run.scheduler.retried_runs == 0
-    assert run.computed["fast"] > 1.5 * run.computed["usual"] > 3 * run.computed["slow"]
-    assert run.now < 1.15 * 5000 / 6.5 * TICK
+    simulation, reader = start({"fast": 400, "usual": 200, "slow": 50})
+    read(simulation, 5000)
+    computed = simulation.computed
+    assert reader.scheduler.retried_runs == 0
+    assert computed["fast"] > 1.5 * computed["usual"] > 3 * computed["slow"]
+    assert simulation.now < 1.15 * 5000 / 650
 
 
 def test_a_frozen_worker_of_many_processes_costs_one_patience():
-    run = Simulation(rows=10**6)
-    for name in ["frozen/0", "frozen/1", "frozen/2", "frozen/3", "well/0"]:
-        run.add(name, 50)
-    run.read(5000)
-    run.frozen = {name for name in run.queues if name.startswith("frozen")}
-    run.read(len(run.taken) + 6000, limit=MIN_PATIENCE_SECONDS + 6000 / 50 * TICK + 0.5)
-    run.assert_in_order()
+    frozen = [f"frozen/{process}" for process in range(4)]
+    simulation, reader = start(dict.fromkeys([*frozen, "well/0"], 5000))
+    read(simulation, 5000)
+    for name in frozen:
+        simulation.freeze(name)
+    read(simulation, len(reader.taken) + 6000, limit=MIN_PATIENCE_SECONDS + 6000 / 5000 + 0.5)
+    assert_in_order(reader)
+
+
+@pytest.mark.parametrize("steps_per_second", [10, 100])
+def test_a_worker_that_was_frozen_for_long_soon_has_its_share_again(steps_per_second):
+    simulation, reader = start(dict.fromkeys("abc", steps_per_second))
+    simulation.run(2)
+    simulation.freeze("a")
+    simulation.run(15)
+    simulation.thaw("a")
+    simulation.run(20)
+    before = reader.steps
+    simulation.run(5)
+    assert reader.steps - before > 0.95 * 5 * 3 * steps_per_second
+    assert_in_order(reader)
+
+
+@pytest.mark.parametrize("rows", [20, 50])
+def test_a_slow_worker_holds_up_no_short_epoch_and_is_used_again_once_it_recovers(rows):
+    simulation, reader = start(dict.fromkeys("abcdefg", 10) | {"slow": 1}, rows=rows)
+    simulation.run(20)
+    assert reader.steps > 0.9 * 20 * 70
+    simulation.processes["slow"].steps_per_second = 10
+    simulation.run(60)
+    before = simulation.computed["slow"]
+    simulation.run(5)
+    assert simulation.computed["slow"] - before > 0.9 * 5 * 10
+    assert_in_order(reader)
 
 
 def test_two_answers_to_one_run_may_overlap_anywhere():
-    run = Simulation()
-    run.add("a", 100)
-    run.read(100)
-    run.frozen = {"a"}
-    run.tick()
-    request, positions = run.queues["a"][0]
-    run.add("b")
-    hedges = run.scheduler.assign(run.now + 2 * MIN_PATIENCE_SECONDS)
-    ((_, hedge),) = hedges
+    scheduler = (reader := IndexedReader()).scheduler
+    scheduler.add("a", "a", 0)
+    ((_, first),) = scheduler.assign(0)
+    scheduler.answer("a", first.step_id, Chunk([first.start], nbytes=1), True, 0.001)
+    scheduler.take()
+    (_, request), *_ = scheduler.assign(0.001)
+    positions = [reader.plan.after(request.start, step) for step in range(request.steps)]
+    scheduler.add("b", "b", 0)
+    ((_, hedge),) = scheduler.assign(now := 2 * MIN_PATIENCE_SECONDS)
     assert (hedge.start, hedge.steps) == (request.start, request.steps)
 
     for name, asked, part in [
@@ -151,75 +125,94 @@ def test_two_answers_to_one_run_may_overlap_anywhere():
         ("b", hedge, slice(2, 4)),
         ("b", hedge, slice(4, 9)),
     ]:
-        run.scheduler.answer(name, asked.step_id, Chunk(positions[part]), False, run.now)
-    assert [step for chunk in iter(run.scheduler.take, None) for step in chunk.data] == positions[:9]
-    assert run.scheduler.late_answers == 1
+        scheduler.answer(name, asked.step_id, Chunk(positions[part]), False, now)
+    assert [step for chunk in iter(scheduler.take, None) for step in chunk.data] == positions[:9]
+    assert scheduler.late_answers == 1
 
 
 def test_slow_workers_are_not_taken_for_frozen_once_they_have_answered():
-    run = Simulation()
-    for name in "abc":
-        run.add(name, TICK / 5)
-    run.read(30)
-    assert run.scheduler.retried_runs == 0
+    simulation, reader = start(dict.fromkeys("abc", 0.2))
+    read(simulation, 30)
+    assert reader.scheduler.retried_runs == 0
 
 
+@pytest.mark.parametrize("slowest", [100, 10])
 @pytest.mark.parametrize(("budget", "most"), [(30 << 20, 40 << 20), (1 << 40, 32 * 10 << 20)])
-def test_a_stalled_trainer_stops_the_fetching(budget, most):
-    run = Simulation(budget=budget, step_bytes=10 << 20)
-    for name in "abcdefgh":
-        run.add(name)
-    run.read(50)
+def test_a_stalled_trainer_stops_the_fetching(budget, most, slowest):
+    simulation, reader = start(
+        dict.fromkeys("abcdefg", 100) | {"h": slowest}, budget=budget, step_bytes=10 << 20
+    )
+    read(simulation, 200)
+    reader.stalled = True
     for _ in range(500):
-        run.tick(take=False)
-    assert 0 < run.scheduler.buffered_bytes <= most
+        simulation.run(0.01)
+    early = 2 * (10 << 20) if slowest < 100 and budget > most else 0
+    assert 0 < reader.scheduler.buffered_bytes <= most + early
 
 
 def test_fetching_reaches_into_the_next_epoch_and_no_further():
-    run = Simulation(rows=3)
-    run.add("a")
-    run.add("b")
-    for _ in range(100):
-        run.tick(take=False)
-    assert run.computed.total() == 6
+    simulation, reader = start({"a": 100, "b": 100}, rows=3)
+    reader.stalled = True
+    simulation.run(1)
+    assert simulation.computed.total() == 6
+
+
+class MeetsABadStep(IndexedReader):
+    BAD = Position(0, 333)
+
+    def steps_before_it(self, request, done):
+        return self.BAD.row - self.plan.after(request.start, done).row
 
 
 def test_an_error_arrives_at_its_step():
-    run = Simulation()
-    run.failing = Position(0, 333)
-    run.add("a", 9)
-    run.add("b", 2)
+    class Failing(MeetsABadStep):
+        def compute(self, name, request, done, steps):
+            if before := self.steps_before_it(request, done):
+                return super().compute(name, request, done, min(steps, before) if before > 0 else steps)
+            error = fl.PipelineError("bad")
+            return Frame(0, True, lambda now: self.scheduler.fail(name, request.step_id, error, now))
+
+    simulation, reader = start({"a": 900, "b": 200}, Failing)
     with pytest.raises(fl.PipelineError):
-        run.read(1000)
-    assert len(run.taken) == 333
+        read(simulation, 1000)
+    assert len(reader.taken) == 333
 
 
 def test_a_step_that_kills_workers_is_singled_out_from_its_neighbours():
-    run = Simulation()
-    run.poison = Position(0, 333)
-    run.add("a", 9)
-    run.add("b", 9)
+    crashes = []
+
+    def crash(name):
+        crashes.append(name)
+        simulation.kill(name)
+        simulation.add(name, 900)
+
+    class Poisoned(MeetsABadStep):
+        def compute(self, name, request, done, steps):
+            if 0 <= self.steps_before_it(request, done) < steps:  # those before it in the frame die with it
+                return Frame(0, True, lambda now: crash(name))
+            return super().compute(name, request, done, steps)
+
+    simulation, reader = start({"a": 900, "b": 900}, Poisoned)
     with pytest.raises(fl.WorkerCrashError, match="step 333 of epoch 0"):
-        run.read(1000)
-    assert (len(run.taken), run.crashes) == (333, 5)
+        read(simulation, 1000)
+    assert (len(reader.taken), len(crashes)) == (333, 5)
 
 
 def test_workers_that_die_of_other_causes_never_get_a_step_blamed():
-    run = Simulation()
+    simulation, reader = start({})
     for _ in range(20):
-        run.add("a", 0)
-        run.tick()
-        run.kill("a")
-    run.add("a")
-    run.read(100)
-    run.assert_in_order()
+        simulation.add("a", 1)
+        simulation.run(0.01)
+        simulation.kill("a")
+    simulation.add("a")
+    read(simulation, 100)
+    assert_in_order(reader)
 
 
 def test_an_answer_that_was_not_asked_for_is_a_protocol_error():
-    run = Simulation()
-    run.add("a")
-    ((_, request),) = run.scheduler.assign(0)
+    _, reader = start({"a": 100})
+    ((_, request),) = reader.scheduler.assign(0)
     with pytest.raises(fl.ProtocolError, match="not due"):
-        run.scheduler.answer("a", request.step_id + 1, Chunk([0]), True, 0)
+        reader.scheduler.answer("a", request.step_id + 1, Chunk([0]), True, 0)
     with pytest.raises(fl.ProtocolError, match="2 steps where 1"):
-        run.scheduler.answer("a", request.step_id, Chunk([0, 1]), True, 0)
+        reader.scheduler.answer("a", request.step_id, Chunk([0, 1]), True, 0)
