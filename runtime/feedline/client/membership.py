@@ -11,7 +11,7 @@ from feedline.wire import control_pb2 as control
 from feedline.wire.address import Address
 from feedline.wire.credentials import Credentials
 from feedline.wire.retry import Backoff
-from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient
+from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient, heartbeat_pause
 
 log = logging.getLogger("feedline")
 
@@ -48,7 +48,7 @@ class Membership(threading.Thread):
             # With nobody to read from, ask again sooner.
             if response and self._listing.workers:
                 backoff.reset()
-                pause = HEARTBEAT_SECONDS
+                pause = heartbeat_pause(response.pause_seconds)
             else:
                 pause = backoff.next_delay()
             if response and response.HasField("capture"):

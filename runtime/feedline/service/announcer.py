@@ -10,7 +10,7 @@ from feedline.wire.address import Address
 from feedline.wire.credentials import Credentials
 from feedline.wire.refusals import HandshakeError, RefusalLog
 from feedline.wire.retry import Backoff
-from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient
+from feedline.wire.rpc import HEARTBEAT_SECONDS, DispatcherClient, heartbeat_pause
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Announcer(threading.Thread):
             leaving = self._leaving
             request = control.WorkerHeartbeatRequest(worker=self._describe(), leaving=leaving)
             try:
-                self._client.worker_heartbeat(request, _CALL_SECONDS)
+                pause = heartbeat_pause(self._client.worker_heartbeat(request, _CALL_SECONDS).pause_seconds)
             except FeedlineError as error:
                 if isinstance(error, HandshakeError):
                     self._refusals.warn(f"{error}; will keep trying")
@@ -61,5 +61,5 @@ class Announcer(threading.Thread):
                 reachable = self.accepted = True
                 backoff.reset()
             if not leaving:
-                self._hurry.wait(HEARTBEAT_SECONDS if reachable else backoff.next_delay())
+                self._hurry.wait(pause if reachable else backoff.next_delay())
         self._client.close()

@@ -12,19 +12,23 @@ from feedline.errors import RefusedError, UnavailableError
 from feedline.profiler.service import Profiler
 from feedline.service.gather import Gatherer
 from feedline.service.http import Reply
-from feedline.service.lane_facts import LANES, LaneCache
+from feedline.service.lane_facts import LaneCache
 from feedline.service.load import load_page
 from feedline.service.metrics import dispatcher_metrics, metrics_page
 from feedline.service.registry import Registry
-from feedline.service.server import Method, Ports, Server
+from feedline.service.server import Ports, Server
 from feedline.service.status import status_document
 from feedline.tfdata.dispatcher import TfDispatcher
 from feedline.wire import control_pb2 as control
+from feedline.wire import lanes_pb2 as lanes
 from feedline.wire.address import LOOPBACK, is_wildcard
-from feedline.wire.rpc import DISPATCHER
+from feedline.wire.calls import Method
+from feedline.wire.rpc import DISPATCHER, LANES
 
 # Time to reach the workers, so that all record from the start.
 _CAPTURE_LEAD_SECONDS = 0.3
+# From all jobs together. Each would slow down only for its own size.
+_TRADES_PER_SECOND = 160
 
 
 class Dispatcher:
@@ -45,9 +49,8 @@ class Dispatcher:
                 "ReportTrace": self._report_trace,
             },
         )
-        cache = LaneCache()
-        trade = _refusing(lambda request, _: cache.trade(request, time.monotonic()))
-        self._server.add_service(LANES, {"Trade": trade})
+        self._lane_cache = LaneCache()
+        self._server.add_service(LANES, {"Trade": _refusing(self._trade)})
         self._server.add_page("/status", self._status_page)
         self._server.add_page("/load", lambda: load_page(self._status()))
         # TensorFlow's readers cannot present a certificate.
@@ -71,7 +74,7 @@ class Dispatcher:
         address.host = address.host or _reachable_host(self._server.peer_host(context))
         with self._lock:
             self._registry.worker_heartbeat(request, time.monotonic())
-        return control.WorkerHeartbeatResponse()
+            return control.WorkerHeartbeatResponse(pause_seconds=self._registry.pause)
 
     def _reader_heartbeat(
         self, request: control.ReaderHeartbeatRequest, context: grpc.ServicerContext
@@ -80,6 +83,11 @@ class Dispatcher:
             response = self._registry.reader_heartbeat(request, time.monotonic())
         if notice := self._gatherer.notice(request.reader.id):
             response.capture.CopyFrom(notice)
+        return response
+
+    def _trade(self, request: lanes.TradeRequest, context: grpc.ServicerContext) -> lanes.TradeResponse:
+        response = self._lane_cache.trade(request, time.monotonic())
+        response.pause_seconds = self._registry.reader_count / _TRADES_PER_SECOND
         return response
 
     def _report_trace(

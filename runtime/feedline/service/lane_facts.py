@@ -1,14 +1,13 @@
 """The dispatcher's cache of what readers have found out about lanes. Losing it only costs them time."""
 
 import threading
+from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from feedline.errors import RefusedError
 from feedline.pipeline.plan import MAX_LANES
 from feedline.wire import lanes_pb2 as lanes
-
-LANES = lanes.DESCRIPTOR.services_by_name["Lanes"]
 
 MAX_BYTES = 64 << 20
 KEEP_SECONDS = 600.0
@@ -24,6 +23,8 @@ class _Lane:
     cursors: dict[int, str] = field(default_factory=dict)  # by row, the latest told last
     reach: int = 0
     length: int | None = None
+    rows: list[int] = field(default_factory=list)  # of the cursors, rising
+    answers: dict[int, bytes] = field(default_factory=dict)  # by how many of those rows have been passed
 
     def contradicts(self, facts: lanes.LaneFacts) -> bool:
         if facts.HasField("length") and (
@@ -40,16 +41,23 @@ class _Lane:
             del self.cursors[row]
         self.reach = max(self.reach, facts.reach)
         self.length = facts.length if facts.HasField("length") else self.length
+        self.rows, self.answers = sorted(self.cursors), {}
 
-    def facts(self, index: int, row: int) -> lanes.LaneFacts:
-        facts = lanes.LaneFacts(lane=index, reach=self.reach, length=self.length)
-        if (best := max((each for each in self.cursors if each <= row), default=None)) is not None:
-            facts.cursors.add(row=best, text=self.cursors[best])
-        return facts
+    def answer(self, index: int, row: int) -> bytes:
+        """A serialized response with this lane's facts alone. Every rank asks for much the same."""
+        passed = bisect_right(self.rows, row)
+        if (answer := self.answers.get(passed)) is None:
+            response = lanes.TradeResponse()
+            facts = response.facts.add(lane=index, reach=self.reach, length=self.length)
+            if passed:
+                facts.cursors.add(row=self.rows[passed - 1], text=self.cursors[self.rows[passed - 1]])
+            answer = self.answers[passed] = response.SerializeToString()
+        return answer
 
     @property
     def nbytes(self) -> int:
-        return sum(map(len, self.cursors.values())) + _OVERHEAD_BYTES * (1 + len(self.cursors))
+        """With each cursor's answer."""
+        return 2 * sum(map(len, self.cursors.values())) + _OVERHEAD_BYTES * (1 + len(self.cursors))
 
 
 @dataclass
@@ -68,9 +76,11 @@ class _Epoch:
         before = self.by_lane[facts.lane].nbytes if facts.lane in self.by_lane else 0
         lane = self.by_lane.setdefault(facts.lane, _Lane())
         lane.add(facts)
-        before += self._witness_bytes
-        self.witnesses = dict(list({**self.witnesses, **facts.witnesses}.items())[-_WITNESSES:])
-        self.nbytes += lane.nbytes + self._witness_bytes - before
+        self.nbytes += lane.nbytes - before
+        if facts.witnesses:
+            before = self._witness_bytes
+            self.witnesses = dict(list({**self.witnesses, **facts.witnesses}.items())[-_WITNESSES:])
+            self.nbytes += self._witness_bytes - before
 
     @property
     def _witness_bytes(self) -> int:
@@ -95,9 +105,10 @@ class LaneCache:
             self._nbytes -= known.nbytes if known else 0
             known = known or _Epoch()
             # From before the request, so that a reader hears if its own lanes once ran otherwise.
-            response = lanes.TradeResponse(
-                facts=[lane.facts(index, request.row) for index, lane in known.by_lane.items()]
-            )
+            row = request.row
+            # Joining serialized messages joins their repeated fields.
+            answers = b"".join([lane.answer(index, row) for index, lane in known.by_lane.items()])
+            response = lanes.TradeResponse.FromString(answers)
             if response.facts:
                 response.facts[0].witnesses.update(known.witnesses)
             # The data has changed. That reader fails, and a new run must not.

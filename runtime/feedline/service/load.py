@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from feedline.service.http import Reply
-from feedline.service.registry import SETTLE_SECONDS
+from feedline.service.registry import is_settled
 from feedline.service.status import diagnose, reader_load
 from feedline.service.verdict import attainable_processes
 from feedline.wire import control_pb2 as control
@@ -31,7 +31,7 @@ def load_document(status: control.ServiceStatus) -> dict[str, Any]:
     reach = sum(_reach(entry.reader) for entry in reading)
     attainable = attainable_processes([reader_load(e.reader, e.rates) for e in reading], processes)
     return {
-        "settled": status.uptime_seconds >= SETTLE_SECONDS,
+        "settled": is_settled(status.uptime_seconds, len(status.workers) + len(status.readers)),
         "workers": len(workers),
         "busy_workers": sum(min(1.0, entry.rates.busy / entry.worker.address.processes) for entry in workers),
         "attainable_workers": attainable * len(workers) / processes if attainable else len(workers),

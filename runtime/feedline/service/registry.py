@@ -2,17 +2,21 @@
 
 import logging
 import secrets
-from collections import OrderedDict, deque
-from typing import Generic, TypeVar
+from collections import OrderedDict
+from typing import Any, Generic
 
 from feedline.errors import RefusedError, UnavailableError
+from feedline.service.history import History, Member
 from feedline.service.seats import Seats
 from feedline.version import __version__
 from feedline.wire import control_pb2 as control
-from feedline.wire.rpc import HEARTBEAT_SECONDS
+from feedline.wire.rpc import HEARTBEAT_SECONDS, heartbeat_pause
 
 log = logging.getLogger(__name__)
 
+# Each call costs the dispatcher about half a millisecond, so the members of a large service call less often.
+HEARTBEATS_PER_SECOND = 300
+# These two stretch with the heartbeat.
 EXPIRY_SECONDS = 5 * HEARTBEAT_SECONDS
 SETTLE_SECONDS = 3 * HEARTBEAT_SECONDS
 
@@ -22,75 +26,35 @@ MAX_PROCESSES = 4096
 """Of one worker."""
 MAX_HEARTBEAT_BYTES = 256 << 10
 
-_RATE_SAMPLES = 5
-# Longer, since only some runs are measured.
-_COST_SAMPLES = 30
 
-Member = TypeVar("Member", control.Worker, control.Reader)
-
-
-class _Entry(Generic[Member]):
-    """A member's last few heartbeats."""
-
-    def __init__(self) -> None:
-        self.beats: deque[tuple[float, Member]] = deque(maxlen=_COST_SAMPLES)
-
-    @property
-    def latest(self) -> Member:
-        return self.beats[-1][1]
-
-    def write_rates(self, rates: control.Rates) -> None:
-        (began, first), (ended, last) = self.beats[-min(len(self.beats), _RATE_SAMPLES)], self.beats[-1]
-        if ended <= began:
-            return
-        old, new, seconds = first.totals, last.totals, ended - began
-        rates.steps = max(0, new.steps - old.steps) / seconds
-        rates.bytes = max(0, new.bytes - old.bytes) / seconds
-        rates.busy = max(0, new.busy_seconds - old.busy_seconds) / seconds
-        rates.wait = max(0, new.wait_seconds - old.wait_seconds) / seconds
-        rates.held_up = max(0, new.held_up_seconds - old.held_up_seconds) / seconds
-        rates.send = max(0, new.send_seconds - old.send_seconds) / seconds
-
-    def write_recent_costs(self, entry: control.ServiceStatus.WorkerEntry) -> None:
-        earlier = self.beats[0][1].totals.costs
-        for pipeline, total in self.latest.totals.costs.items():
-            recent = entry.recent_costs[pipeline]
-            recent.CopyFrom(total)
-            if pipeline in earlier and (old := earlier[pipeline]).steps < total.steps:
-                _subtract(recent, old)
+def pause_for(members: int) -> float:
+    """The time between two heartbeats of one member."""
+    return heartbeat_pause(members / HEARTBEATS_PER_SECOND)
 
 
-def _subtract(costs: control.Costs, earlier: control.Costs) -> None:
-    """In place, since converting a large pool's costs would be most of a dispatcher's work."""
-    costs.steps -= earlier.steps
-    costs.queued_seconds -= earlier.queued_seconds
-    old_stages = {stage.name: stage for stage in earlier.stages}
-    for stage in costs.stages:
-        if (old := old_stages.get(stage.name)) is not None:
-            stage.wall_seconds -= old.wall_seconds
-            stage.cpu_seconds -= old.cpu_seconds
-            stage.device_seconds -= old.device_seconds
-            stage.bytes -= old.bytes
+def is_settled(uptime: float, members: int) -> bool:
+    """Whether all that were alive when the dispatcher started have had time to call."""
+    return uptime >= SETTLE_SECONDS * pause_for(members) / HEARTBEAT_SECONDS
 
 
 class _Roster(Generic[Member]):
     def __init__(self, kind: str, limit: int) -> None:
         self._kind, self._limit = kind, limit
         # Longest silent first, so that expiry looks at no one else.
-        self.entries: OrderedDict[str, _Entry[Member]] = OrderedDict()
+        self.entries: OrderedDict[str, History[Member]] = OrderedDict()
 
     def beat(self, member_id: str, member: Member, now: float) -> None:
         if member_id not in self.entries:
             if len(self.entries) >= self._limit:
                 raise UnavailableError(f"the dispatcher has {self._limit} {self._kind} already")
-            self.entries[member_id] = _Entry()
-        self.entries[member_id].beats.append((now, member))
+            self.entries[member_id] = History()
+        self.entries[member_id].add(member, now)
         self.entries.move_to_end(member_id)
 
-    def expire(self, now: float) -> dict[str, Member]:
+    def expire(self, heard_before: float) -> dict[str, Member]:
         expired = {}
         for member_id, entry in self.entries.items():
-            if now - entry.beats[-1][0] <= EXPIRY_SECONDS:
+            if entry.heard >= heard_before:
                 break
             expired[member_id] = entry.latest
         for member_id in expired:
@@ -132,7 +96,7 @@ class Registry:
         self, request: control.ReaderHeartbeatRequest, now: float
     ) -> control.ReaderHeartbeatResponse:
         self._expire(now)
-        response = control.ReaderHeartbeatResponse(settled=self.settled(now))
+        response = control.ReaderHeartbeatResponse(settled=self.settled(now), pause_seconds=self.pause)
         _require_small(request)
         reader, seat = request.reader, 0
         known = self._readers.entries.get(reader.id)
@@ -155,19 +119,27 @@ class Registry:
         self._expire(now)
         return {worker_id: entry.latest for worker_id, entry in sorted(self._workers.entries.items())}
 
+    @property
+    def reader_count(self) -> int:
+        return len(self._readers.entries)
+
+    @property
+    def pause(self) -> float:
+        return pause_for(len(self._workers.entries) + self.reader_count)
+
     def settled(self, now: float) -> bool:
-        return now - self._started >= SETTLE_SECONDS
+        return is_settled(now - self._started, len(self._workers.entries) + self.reader_count)
 
     def status(self, now: float) -> control.ServiceStatus:
         self._expire(now)
-        status = control.ServiceStatus(version=__version__, uptime_seconds=now - self._started)
-        for _, worker in sorted(self._workers.entries.items()):
-            entry = status.workers.add(worker=worker.latest)
-            worker.write_rates(entry.rates)
-            worker.write_recent_costs(entry)
-        readers = self._readers.entries.values()
-        for reader in sorted(readers, key=lambda e: (e.latest.job, e.latest.pipeline, e.latest.rank)):
-            reader.write_rates(status.readers.add(reader=reader.latest).rates)
+        pause, workers = self.pause, self._workers.entries
+        readers = sorted(
+            self._readers.entries.values(), key=lambda e: (e.latest.job, e.latest.pipeline, e.latest.rank)
+        )
+        members: list[History[Any]] = [*(workers[worker_id] for worker_id in sorted(workers)), *readers]
+        # Joining serialized messages joins their repeated fields.
+        status = control.ServiceStatus.FromString(b"".join(member.summary(pause) for member in members))
+        status.version, status.uptime_seconds = __version__, now - self._started
         return status
 
     def _listing(self, pipeline: str) -> control.Listing:
@@ -199,10 +171,11 @@ class Registry:
                 del self._seats[reader.pipeline]
 
     def _expire(self, now: float) -> None:
-        for reader in self._readers.expire(now).values():
+        silence = EXPIRY_SECONDS * self.pause / HEARTBEAT_SECONDS
+        for reader in self._readers.expire(now - silence).values():
             self._unseat(reader)
-        for worker_id in self._workers.expire(now):
-            log.warning("worker %s is gone: no heartbeat for %.0f s", worker_id, EXPIRY_SECONDS)
+        for worker_id in self._workers.expire(now - silence):
+            log.warning("worker %s is gone: no heartbeat for %.0f s", worker_id, silence)
             self._note_change()
 
 

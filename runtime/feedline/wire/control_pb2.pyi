@@ -155,8 +155,10 @@ class WorkerHeartbeatRequest(_message.Message):
     def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., leaving: _Optional[bool] = ...) -> None: ...
 
 class WorkerHeartbeatResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("pause_seconds",)
+    PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    pause_seconds: float
+    def __init__(self, pause_seconds: _Optional[float] = ...) -> None: ...
 
 class ReaderHeartbeatRequest(_message.Message):
     __slots__ = ("reader", "leaving", "listing_version", "seat")
@@ -183,14 +185,16 @@ class Listing(_message.Message):
     def __init__(self, version: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerAddress, _Mapping]]] = ..., pipelines: _Optional[_Iterable[str]] = ..., seat: _Optional[int] = ...) -> None: ...
 
 class ReaderHeartbeatResponse(_message.Message):
-    __slots__ = ("listing", "settled", "capture")
+    __slots__ = ("listing", "settled", "capture", "pause_seconds")
     LISTING_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     listing: Listing
     settled: bool
     capture: CaptureNotice
-    def __init__(self, listing: _Optional[_Union[Listing, _Mapping]] = ..., settled: _Optional[bool] = ..., capture: _Optional[_Union[CaptureNotice, _Mapping]] = ...) -> None: ...
+    pause_seconds: float
+    def __init__(self, listing: _Optional[_Union[Listing, _Mapping]] = ..., settled: _Optional[bool] = ..., capture: _Optional[_Union[CaptureNotice, _Mapping]] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
 
 class CaptureNotice(_message.Message):
     __slots__ = ("ticket", "start_unix_ns", "duration_ns", "seconds_left")

@@ -47,7 +47,9 @@ class TradeRequest(_message.Message):
     def __init__(self, stream: _Optional[bytes] = ..., epoch: _Optional[int] = ..., row: _Optional[int] = ..., facts: _Optional[_Iterable[_Union[LaneFacts, _Mapping]]] = ...) -> None: ...
 
 class TradeResponse(_message.Message):
-    __slots__ = ("facts",)
+    __slots__ = ("facts", "pause_seconds")
     FACTS_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     facts: _containers.RepeatedCompositeFieldContainer[LaneFacts]
-    def __init__(self, facts: _Optional[_Iterable[_Union[LaneFacts, _Mapping]]] = ...) -> None: ...
+    pause_seconds: float
+    def __init__(self, facts: _Optional[_Iterable[_Union[LaneFacts, _Mapping]]] = ..., pause_seconds: _Optional[float] = ...) -> None: ...

@@ -15,6 +15,7 @@ from feedline.wire.credentials import PLAINTEXT, Credentials
 from feedline.wire.refusals import SERVER_WANTS_TLS, HandshakeError, PlainPeerError
 
 HEARTBEAT_SECONDS = 1.0
+LONGEST_HEARTBEAT_SECONDS = 2.5
 DISPATCHER = control.DESCRIPTOR.services_by_name["Dispatcher"]
 LANES = lanes.DESCRIPTOR.services_by_name["Lanes"]
 CLOCK = control.DESCRIPTOR.services_by_name["Clock"]
@@ -45,6 +46,11 @@ _NOTICE_SECONDS = 1.0
 _OPEN_SECONDS = 10.0
 
 Response = TypeVar("Response", bound=Message)
+
+
+def heartbeat_pause(wish: float) -> float:
+    """The time between two heartbeats, which the dispatcher of a large service stretches."""
+    return min(max(HEARTBEAT_SECONDS, wish), LONGEST_HEARTBEAT_SECONDS)
 
 
 def open_channel(
@@ -121,8 +127,10 @@ class Client:
 class DispatcherClient(Client):
     role = "dispatcher"
 
-    def worker_heartbeat(self, request: control.WorkerHeartbeatRequest, timeout: float) -> None:
-        self._call("WorkerHeartbeat", request, control.WorkerHeartbeatResponse, timeout)
+    def worker_heartbeat(
+        self, request: control.WorkerHeartbeatRequest, timeout: float
+    ) -> control.WorkerHeartbeatResponse:
+        return self._call("WorkerHeartbeat", request, control.WorkerHeartbeatResponse, timeout)
 
     def reader_heartbeat(
         self, request: control.ReaderHeartbeatRequest, timeout: float

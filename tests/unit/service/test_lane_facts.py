@@ -35,7 +35,7 @@ def test_it_forgets_what_is_old_and_what_does_not_fit(monkeypatch):
     trade(cache, {"lane": 0})
     assert trade(cache, now=lane_facts.KEEP_SECONDS + 1) == {}
 
-    monkeypatch.setattr(lane_facts, "MAX_BYTES", 35_000)
+    monkeypatch.setattr(lane_facts, "MAX_BYTES", 70_000)
     for stream in range(9):
         trade(cache, {"lane": 0, "cursors": [{"text": "x" * 10_000}]}, stream=bytes([stream]))
     assert [bool(trade(cache, stream=bytes([stream]))) for stream in (0, 5, 6, 8)] == [
@@ -50,3 +50,11 @@ def test_it_forgets_what_is_old_and_what_does_not_fit(monkeypatch):
 def test_more_lanes_than_a_stream_can_have_are_refused(facts):
     with pytest.raises(RefusedError, match=f"at most {MAX_LANES} lanes"):
         trade(LaneCache(), *facts)
+
+
+def test_an_answer_that_was_given_before_is_not_repeated_once_the_lane_has_news():
+    cache = LaneCache()
+    trade(cache, {"lane": 0, "reach": 5, "cursors": [{"row": 2, "text": "early"}]})
+    trade(cache, {"lane": 0, "reach": 9, "cursors": [{"row": 1, "text": "earlier"}]}, row=4)
+    assert [trade(cache, row=row)[0].cursors[0].text for row in (1, 4)] == ["earlier", "early"]
+    assert trade(cache, row=4)[0].reach == 9

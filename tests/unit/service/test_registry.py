@@ -158,3 +158,15 @@ def test_outsized_heartbeats_are_refused():
         registry.worker_heartbeat(huge, 0)
     assert not registry.status(0).workers
     assert not registry.status(0).readers
+
+
+def test_a_large_service_beats_less_often_and_waits_longer_for_its_members():
+    registry = Registry(0)
+    beat(registry, "first", 0)
+    assert registry.pause == 1
+    for index in range(599):
+        beat(registry, f"w{index}", 0)
+    answer = ask(registry, SETTLE_SECONDS)
+    assert (answer.pause_seconds, answer.settled) == (2, False)
+    assert len(listed(registry, 2 * EXPIRY_SECONDS - 1)) == 600
+    assert listed(registry, 2 * EXPIRY_SECONDS + 1) == []

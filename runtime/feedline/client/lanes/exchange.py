@@ -22,12 +22,20 @@ _RELAXED_SECONDS = 0.25
 _HURRIED_SECONDS = 0.02
 _SMALL_JOB = 8
 _LONGEST_PAUSE_SECONDS = 1.0
+# Short of the time for which another rank will wait for our news.
+_LONGEST_ASKED_SECONDS = 1.5
 
 
 def stream_key(plan: Plan, *identity: str) -> bytes:
     """The same for all readers whose lanes are the same."""
     described = [identity, plan.outline.facts(), plan.reading.seed, plan.reading.repeat]
     return hashlib.sha256(json.dumps(described).encode()).digest()
+
+
+def relaxed_pause(world_size: int, asked: float) -> float:
+    """Between two trades that no step waits for. The dispatcher has `asked` for this long."""
+    own = min(_RELAXED_SECONDS * max(1, world_size / _SMALL_JOB), _LONGEST_PAUSE_SECONDS)
+    return max(own, min(asked, _LONGEST_ASKED_SECONDS))
 
 
 class Exchange(threading.Thread):
@@ -50,6 +58,7 @@ class Exchange(threading.Thread):
         self._calling = threading.Lock()
         self._stopping = threading.Event()
         self._reachable = True
+        self._asked_pause = 0.0
 
     def stop(self) -> None:
         self._stopping.set()
@@ -70,8 +79,10 @@ class Exchange(threading.Thread):
                 self._trade(epoch)
             traded_at = position
             hurried = self._reachable and (starving or self._book.has_idle_rank(self._plan, current))
-            pause = scale * (_HURRIED_SECONDS if hurried else _RELAXED_SECONDS)
-            self._stopping.wait(min(pause, _LONGEST_PAUSE_SECONDS))
+            if hurried:
+                self._stopping.wait(min(scale * _HURRIED_SECONDS, _LONGEST_PAUSE_SECONDS))
+            else:
+                self._stopping.wait(relaxed_pause(self._plan.reading.world_size, self._asked_pause))
         # The others may still be reading, and need to know where our lanes end.
         for epoch in self._book.untold_epochs() if self._reachable else ():
             self._trade(epoch)
@@ -86,13 +97,14 @@ class Exchange(threading.Thread):
             facts = [encode_facts(lane, news) for lane, news in told.items()]
             request = lanes.TradeRequest(stream=self._key, epoch=epoch, row=row, facts=facts)
             try:
-                heard, self._reachable = self._client.trade_facts(request, _CALL_SECONDS).facts, True
+                response, self._reachable = self._client.trade_facts(request, _CALL_SECONDS), True
             except FeedlineError as error:
                 log.debug("no news of the other ranks' lanes: %s", error)
                 self._reachable = False
                 return
+        self._asked_pause = response.pause_seconds
         try:
-            for each in heard:
+            for each in response.facts:
                 if each.lane < self._plan.lanes:
                     self._book.note(epoch, each.lane, decode_facts(each), firsthand=False)
         except PipelineError as error:
