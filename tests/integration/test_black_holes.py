@@ -83,7 +83,8 @@ def test_a_step_that_holds_the_gil_is_waited_for(proxied, proxy):
 def test_part_of_a_frame_ends_a_silence():
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        socket.create_connection(listener.getsockname()) as ours,listener.accept()[0] as theirs
+        socket.create_connection(listener.getsockname()) as ours,
+        listener.accept()[0] as theirs,
     ):
         wait_for(lambda: transports.silence(ours) > 0.2, "a silence")
         wait_for(lambda: theirs.send(b"x") and transports.silence(ours) < 0.2, "its end")
