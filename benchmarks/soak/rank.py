@@ -5,14 +5,22 @@ import json
 import os
 import signal
 import sys
+import threading
 
 import feedline as fl
 from benchmarks.soak.checker import readings
 from feedline.service.lifetime import exit_with_parent
 
 
+def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
+    """A reader might go on without that thread, and the bug would pass."""
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
 def main() -> None:
     exit_with_parent(os.getppid())
+    threading.excepthook = _die_with_thread
     faulthandler.register(signal.SIGUSR1)
     setup = json.loads(sys.stdin.readline())
     with fl.Loader(**setup["options"]) as loader:

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,7 +17,6 @@ import feedline as fl
 from benchmarks import harness
 from benchmarks.soak.checker import Violation
 from benchmarks.soak.pipelines import ENTRYPOINTS
-from feedline.service.lifetime import exit_with_parent
 
 RECORDS = 20_000
 HANG_SECONDS = 20.0
@@ -38,11 +38,16 @@ class Outcome(NamedTuple):
 
 
 def _tensorflow() -> Any:
-    exit_with_parent(os.getppid())
-    os.environ.update(_TF_ENVIRONMENT)
     import tensorflow as tf
 
+    threading.Thread(target=_exit_with_owner, daemon=True).start()
     return tf
+
+
+def _exit_with_owner() -> None:
+    if owner := multiprocessing.parent_process():
+        owner.join()
+        os._exit(1)
 
 
 def _dispatch(parent: Connection) -> None:
@@ -52,9 +57,8 @@ def _dispatch(parent: Connection) -> None:
 
 
 def _work(parent: Connection) -> None:
-    """It loads first, and serves when told to, so that a replacement is there at once."""
+    """It serves when told to, so that a replacement is there at once."""
     service = _tensorflow().data.experimental.service
-    parent.send("loaded")
     target, port = parent.recv()
     config = service.WorkerConfig(target.removeprefix("grpc://"), port=port, heartbeat_interval_ms=100)
     server = service.WorkerServer(config)
@@ -75,7 +79,9 @@ class _Child:
     """TensorFlow runs only in these, since a reader that hangs cannot be interrupted."""
 
     def __init__(self, task: Callable[[Connection], None], cleanup: ExitStack) -> None:
-        context = multiprocessing.get_context("spawn")
+        os.environ.update(_TF_ENVIRONMENT, TF_ENABLE_ONEDNN_OPTS="0")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tensorflow", __name__])  # imported once, and run only after the fork
         self.pipe, theirs = context.Pipe()
         self._process: BaseProcess = context.Process(target=task, args=(theirs,), daemon=True)
         self._process.start()
@@ -106,8 +112,6 @@ def stock_epoch(kill_at: int, replaced: bool) -> Outcome:
         dispatcher, reader = _Child(_dispatch, cleanup), _Child(_read, cleanup)
         workers = [_Child(_work, cleanup) for _ in range(2 + replaced)]
         target = dispatcher.answer()
-        for worker in workers:
-            worker.answer()
         for worker, port in zip(workers, ports, strict=False):
             worker.pipe.send((target, port))
             worker.answer()
