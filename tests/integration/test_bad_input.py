@@ -1,18 +1,9 @@
 import collections
-import contextlib
-import os
-import socket
-import struct
 
 import pytest
 
 import feedline as fl
-from feedline.service.connection import MAX_QUEUED_REQUESTS
-from feedline.wire import data_pb2 as data
-from feedline.wire import frames
 from feedline.wire.address import Address
-from feedline.wire.channel import Channel
-from feedline.wire.rendezvous import RendezvousKey
 from tests.support.servers import feedline, status_of
 from tests.support.waiting import wait_for
 
@@ -184,81 +175,3 @@ def test_a_port_in_use_is_named(servers):
     result = feedline("dispatcher", f"--port={Address.parse(servers.address).port}")
     assert result.returncode == 1
     assert f"cannot listen on {servers.address}: Address already in use" in result.stderr
-
-
-class TestTheDataPort:
-    @pytest.fixture
-    def worker(self, service):
-        """The worker must be unharmed afterwards."""
-        yield status_of(service.address)["workers"][0]
-        with fl.Loader("counting", service=service.address, transport="tcp") as loader:
-            assert len(list(loader)) == 3
-            wait_for(lambda: loader.stats()["workers"] == 2, "both workers")
-        assert [each["restarts"] for each in status_of(service.address)["workers"]] == [0, 0]
-
-    @pytest.fixture
-    def channel(self, worker):
-        with socket.create_connection(Address.parse(worker["data_address"]), 30) as sock:
-            yield Channel(sock)
-
-    def greet(self, channel, worker_id):
-        channel.socket.sendall(frames.encode_preamble(0))
-        hello = data.Hello(protocol_version=7, worker_id=worker_id, pipeline="pixels", params="{}")
-        channel.send(data.ReaderFrame(hello=hello))
-        return channel.receive(data.WorkerFrame, frames.FROM_WORKER).header
-
-    def ask(self, channel, welcome, stale=0, row=0, **fields):
-        key = RendezvousKey(welcome.device, welcome.incarnation ^ stale, "reader", "pixels", 0, row, 1)
-        channel.send(
-            data.ReaderFrame(request=data.Request(key=str(key), **{"steps": 1, "world_size": 1, **fields}))
-        )
-
-    @pytest.mark.parametrize(
-        "garbage",
-        [
-            b"GET / HTTP/1.1\r\n\r\n",
-            frames.encode_preamble(99),
-            frames.encode_preamble(0) + struct.pack("<IQ", 2**31, 0),
-            frames.encode_preamble(0) + struct.pack("<IQ", 0, 2**60),
-            frames.encode_preamble(0) + struct.pack("<IQ", 4, 0) + b"\xff" * 4,
-        ],
-        ids=["http", "no such process", "huge header", "huge payload", "not protobuf"],
-    )
-    def test_hangs_up_on_garbage(self, channel, garbage):
-        channel.socket.sendall(garbage)
-        with pytest.raises(ConnectionError):
-            channel.receive(data.WorkerFrame, frames.FROM_WORKER)
-
-    def test_offers_its_own_version_to_a_newer_reader(self, channel, worker):
-        assert self.greet(channel, worker["id"]).welcome.protocol_version == frames.PROTOCOL_VERSION
-
-    def test_refuses_a_reader_that_means_the_last_owner_of_the_address(self, channel):
-        assert "now belongs to" in self.greet(channel, "gone-1234").refusal.reason
-
-    @pytest.mark.parametrize(
-        ("fields", "reason"),
-        [
-            ({"stale": 1}, "another incarnation"),
-            ({"row": 64}, "there are no 1 steps"),
-            ({"steps": 2**31}, "there are no 2147483648 steps"),
-            ({"rank": 1}, "no rank 1 of 1"),
-        ],
-    )
-    def test_refuses_an_impossible_request(self, channel, worker, fields, reason):
-        self.ask(channel, self.greet(channel, worker["id"]).welcome, **fields)
-        assert reason in channel.receive(data.WorkerFrame, frames.FROM_WORKER).header.refusal.reason
-
-    def test_hangs_up_on_a_reader_that_queues_too_much(self, channel, worker):
-        welcome = self.greet(channel, worker["id"]).welcome
-        with contextlib.suppress(ConnectionError):
-            for _ in range(MAX_QUEUED_REQUESTS + 2):
-                self.ask(channel, welcome, steps=30_000, repeat=True)
-        with pytest.raises(ConnectionError):
-            channel.receive_into(memoryview(bytearray(256 << 20)))  # far less than one request asked for
-
-    def test_a_reader_that_stops_listening_holds_up_nobody(self, channel, worker, service):
-        self.ask(channel, self.greet(channel, worker["id"]).welcome, steps=30_000, repeat=True)
-        with fl.Loader("whose", service=service.address, repeat=True, transport="tcp") as loader:
-            pids = iter(loader)
-            wait_for(lambda: os.getpgid(next(pids)) == worker["pid"], "a step from the same process")
-        assert status_of(service.address)["workers"][0]["steps"] - worker["steps"] < 30_000

@@ -53,6 +53,8 @@ class Connection:
         self._outbox: deque[Outgoing] = deque()  # a frame stays here until it is sent
         self._pulse: tuple[Outgoing, float] | None = None  # and until when to send it
         self._has_turn = self._unfinished = False
+        # The sender of an idle connection sets no timer: a thousand of them would fight over the GIL.
+        self._dormant = False
         self._signs_of_life = False  # only after the welcome, and only where a network can fail
         self.closed_at: float | None = None
 
@@ -119,6 +121,9 @@ class Connection:
         if has_work and len(self._outbox) < _UNSENT_FRAMES and not self._has_turn and self._ask_turn:
             self._has_turn = True
             self._ask_turn()
+            if self._dormant:
+                self._dormant = False
+                self._changed.notify_all()
 
     # --- The receiving thread
 
@@ -185,7 +190,7 @@ class Connection:
             self.close()
 
     def _wait_or_pulse(self) -> None:
-        idle_seconds = _SIGN_OF_LIFE_SECONDS if self._signs_of_life else None
+        idle_seconds = _SIGN_OF_LIFE_SECONDS if self._signs_of_life and not self._dormant else None
         if self._changed.wait(_PULSE_SECONDS if self._pulse else idle_seconds):
             return
         if self._pulse:
@@ -196,6 +201,8 @@ class Connection:
         elif self._signs_of_life and self._has_turn and not self._outbox:
             # A frame of no kind, so that the reader can tell a long wait from a dead connection.
             self._outbox.append(Outgoing(data.WorkerFrame()))
+        else:
+            self._dormant = not self._has_turn
 
     def _send_next(self) -> bool:
         with self._changed:

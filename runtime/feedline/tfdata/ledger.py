@@ -22,6 +22,8 @@ FORGET_SECONDS = 300.0
 """For a reader that is silent, and for a job that has no reader."""
 MAX_JOBS = 4096
 MAX_CLIENTS = 16384
+MAX_ITERATIONS = 131072
+"""Of all jobs together."""
 MAX_NAME_LENGTH = MAX_ID_LENGTH + 1024
 """Of a job. TensorFlow puts the dataset id into it."""
 
@@ -48,7 +50,9 @@ class _Job:
 class _Iteration:
     id: int
     job: _Job
-    reading: relay.TaskReading
+    repetition: int
+    description: relay.TfDescription
+    """The job's, when the iteration began."""
     epoch: Epoch
     clients: int = 0
 
@@ -111,6 +115,9 @@ class Ledger:
             idle = [number for number, each in job.iterations.items() if not each.clients]
             for number in idle[:-_KEPT_ITERATIONS]:
                 self._forget(job.iterations.pop(number))
+            if sum(len(each.iterations) for each in self._jobs.values()) >= MAX_ITERATIONS:
+                self._sweep(now)
+                raise UnavailableError(f"there are {MAX_ITERATIONS} iterations already")
             job.iterations[repetition] = _new_iteration(job, repetition)
         client_id, iteration = _new_id(), job.iterations[repetition]
         iteration.clients += 1
@@ -151,7 +158,7 @@ class Ledger:
             return relay.LeaseResponse(unknown_task=True)
         iteration, task = found
         steps = iteration.epoch.lease(task, request.received, request.most_steps)
-        reading = None if request.received else iteration.reading
+        reading = None if request.received else _reading(iteration)
         return relay.LeaseResponse(steps=steps._asdict(), reading=reading)
 
     def settle(self, request: relay.SettleRequest) -> relay.SettleResponse:
@@ -213,15 +220,20 @@ class Ledger:
 
 def _new_iteration(job: _Job, repetition: int) -> _Iteration:
     steps = job.description.steps if job.description.HasField("steps") else None
-    reading = relay.TaskReading(
+    return _Iteration(_new_id(), job, repetition, job.description, Epoch(steps, job.seed, job.shared))
+
+
+def _reading(iteration: _Iteration) -> relay.TaskReading:
+    """Made when it is needed, or each iteration would keep a copy of the params."""
+    job = iteration.job
+    return relay.TaskReading(
         dataset=relay.TfDataset(pipeline=job.dataset.pipeline, params=job.dataset.params),
-        description=job.description,
-        epoch=max(0, repetition - 1),  # TensorFlow counts from 1
+        description=iteration.description,
+        epoch=max(0, iteration.repetition - 1),  # TensorFlow counts from 1
         job=" ".join(["tf.data", (job.name or "").rpartition("/")[2][:63]]).strip(),
         # One task sends a shared stream, since a batch takes rows from every lane.
-        whole_pool=job.shared and steps is None,
+        whole_pool=job.shared and not iteration.description.HasField("steps"),
     )
-    return _Iteration(_new_id(), job, reading, Epoch(steps, job.seed, job.shared))
 
 
 def _new_id() -> int:

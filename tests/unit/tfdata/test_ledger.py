@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, UnavailableError
 from feedline.tfdata.dataset_id import DatasetId
 from feedline.tfdata.epoch import Epoch, Steps
 from feedline.tfdata.ledger import FORGET_SECONDS, Ledger
@@ -103,6 +103,21 @@ def test_a_task_belongs_to_its_worker_and_is_unwanted_once_its_readers_have_left
     assert not ledger.settle(check).unwanted_tasks
     ledger.release(client)
     assert ledger.settle(check).unwanted_tasks == [task.id]
+
+
+@pytest.mark.parametrize("table", ["JOBS", "CLIENTS", "ITERATIONS"])
+def test_a_full_table_refuses_until_its_readers_are_forgotten(monkeypatch, table):
+    monkeypatch.setattr(f"feedline.tfdata.ledger.MAX_{table}", 3)
+    ledger = Ledger()
+
+    def read(now):
+        return ledger.join(ledger.open_job(TRAIN, None, True, DESCRIPTION, now), 1, now)
+
+    for _ in range(3):
+        read(0)
+    with pytest.raises(UnavailableError, match=r"there are 3 \w+ already"):
+        read(0)
+    assert ledger.heartbeat(read(FORGET_SECONDS + 1), WORKERS, FORGET_SECONDS + 1).tasks
 
 
 def test_a_dataset_id_may_set_the_seed_and_params():

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import re
 import socket
@@ -119,6 +120,33 @@ def test_a_slot_is_shared_and_is_released_only_after_its_last_view_dies():
 def test_a_slot_cannot_be_released_twice():
     with pytest.raises(ProtocolError, match="does not hold"):
         SlotWriter().release([0])
+
+
+@pytest.mark.parametrize(
+    ("size", "seal", "reason"),
+    [
+        (64, 0, "not sealed"),
+        (0, fcntl.F_SEAL_SHRINK, "is empty"),
+        (1 << 40, fcntl.F_SEAL_SHRINK, "past the limit"),
+    ],
+)
+def test_a_reader_refuses_a_slot_that_could_harm_it(size, seal, reason):
+    with open(os.memfd_create("slot", os.MFD_ALLOW_SEALING), "wb") as slot:
+        slot.truncate(size)
+        fcntl.fcntl(slot, fcntl.F_ADD_SEALS, seal)
+        with pytest.raises(ProtocolError, match=reason):
+            SlotReader().adopt(0, slot.fileno())
+
+
+def test_a_reader_refuses_a_socket_for_a_slot_and_new_memory_for_one_in_use():
+    reader, slot = SlotReader(), SlotWriter().acquire(100)
+    with socket.socket(socket.AF_UNIX) as sock, pytest.raises(ProtocolError, match="not sealed"):
+        reader.adopt(0, sock.fileno())
+    reader.adopt(slot.id, slot.fd)
+    reader.view(slot.id, 100)
+    with pytest.raises(ProtocolError, match="in use"):
+        reader.adopt(slot.id, slot.fd)
+    os.close(slot.fd)
 
 
 def test_the_generated_modules_match_the_protos(tmp_path):
