@@ -90,12 +90,18 @@ def with_a_slow_worker(steps_per_second: float, step_bytes: int, lanes: int = 0,
     speeds = [speed * steps_per_second] + 7 * [steps_per_second]
     for index, each in enumerate(speeds):
         simulation.add(f"worker-{index}", each)
-    # Long beside a frame, and beside the slow worker's step.
-    seconds = max(5, 200 / steps_per_second)
-    simulation.run(seconds / 2)
-    before = len(reader.taken)
-    simulation.run(seconds)
-    return (len(reader.taken) - before) / seconds / sum(speeds)
+
+    def after(seconds: float) -> tuple[float, int]:
+        """Stops at a delivery, since a stream's steps come in bursts."""
+        simulation.run(seconds)
+        taken = len(reader.taken)
+        simulation.run(seconds, until=lambda: len(reader.taken) > taken)
+        return simulation.now, len(reader.taken)
+
+    # Long beside a frame, the slow worker's step, and a turn for every lane.
+    seconds = max(5, 200 / steps_per_second, 25 * lanes / steps_per_second)
+    (began, before), (ended, taken) = after(seconds / 2), after(seconds)
+    return (taken - before) / (ended - began) / sum(speeds)
 
 
 def most_with_whole_lanes(lanes: int, speed: float = 0.1) -> float:

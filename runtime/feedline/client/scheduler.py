@@ -112,6 +112,7 @@ class Scheduler(Pool[Key, RunRequest]):
             self._usual_gap = blend(self._usual_gap or None, gap)
         elif not run.abandoned:
             self.late_answers += 1
+            peer.holds_up = True
         if last:
             self._retire(request)
 
