@@ -8,7 +8,7 @@ from feedline.devices.copies import to_host
 from feedline.devices.device import Array
 from feedline.devices.handle import TensorHandle
 from feedline.pipeline.deferred import Stack
-from feedline.pipeline.nest import FieldError, Path, to_plain
+from feedline.pipeline.nest import NUMPY_NUMBERS, FieldError, Path, to_plain
 
 _NUMBERS = (bool, int, float, complex, np.generic)
 _RAGGED_ADVICE = "make the rows alike, or keep them ragged with collate=list"
@@ -31,6 +31,10 @@ def _join(values: list[Any], path: Path) -> Any:
         return _integers(values, path)
     if kinds == {dict}:
         return _join_dicts(values, path)
+    if kinds == {np.ndarray} and is_stackable(values[0].dtype) and len({each.dtype for each in values}) == 1:
+        return _stack(values, path)
+    if len(kinds) == 1 and kinds <= NUMPY_NUMBERS:
+        return np.array(values, type(values[0]))
     if all(map(_is_numeric, values)):
         return _stack(values, path)
     if kinds <= {list, tuple}:

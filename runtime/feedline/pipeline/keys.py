@@ -44,10 +44,9 @@ def scramble(values: Words, key: np.uint64) -> Words:
     return mixed
 
 
-def stage_generator(stage: int, row_key: tuple[int, ...]) -> np.random.Generator:
-    """The `rng` that the pipeline's `random_map` number `stage` gets for one row."""
-    entropy = np.frombuffer(derive(b"random_map", (stage, *row_key), 16), "<u4")
-    return np.random.Generator(np.random.PCG64(entropy))
+def stage_entropy(stage: int, row_key: tuple[int, ...]) -> bytes:
+    """What seeds the PCG64 of `random_map` number `stage` for one row, as four little-endian words."""
+    return derive(b"random_map", (stage, *row_key), 16)
 
 
 def global_seeds(row_key: tuple[int, ...]) -> tuple[int, int, int]:

@@ -15,9 +15,14 @@ from feedline.pipeline.deferred import Deferred
 
 MAX_DEPTH = 32
 
+NUMPY_NUMBERS = frozenset(
+    np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+)
+
 Path = tuple[object, ...]
 
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_PLAIN_LEAVES = _PLAIN | NUMPY_NUMBERS
 _NUMBERS: tuple[type, ...] = (int, float, complex)
 
 
@@ -34,12 +39,20 @@ def to_plain(value: Any, path: Path = ()) -> Any:
 
     An array on a GPU stays there, as a handle, until it is sent or detached.
     """
-    if type(value) in _PLAIN or isinstance(value, Deferred | TensorHandle):
+    kind = type(value)
+    if kind in _PLAIN_LEAVES:
         return value
     if len(path) > MAX_DEPTH:
         raise FieldError(path, f"is nested more than {MAX_DEPTH} deep")
-    if isinstance(value, Mapping):
-        return {plain_key(key, path): to_plain(item, (*path, key)) for key, item in value.items()}
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value
+    if kind is dict or isinstance(value, Mapping):
+        return {
+            key if type(key) is str else plain_key(key, path): to_plain(item, (*path, key))
+            for key, item in value.items()
+        }
+    if isinstance(value, Deferred | TensorHandle):
+        return value
     if isinstance(value, list | tuple):
         items = [to_plain(item, (*path, index)) for index, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)

@@ -51,8 +51,10 @@ class RecordFunction:
             reads: Iterator[Read] = (functools.partial(_identity, value) for value in mixed)
         else:
             reads = self._reads(source, records, observer)
-        for epoch, record, draw, read in zip(epochs, records, draws, reads, strict=True):
-            yield self._compute_one(read, (seed, epoch, record, draw), observer)
+        keys = [(seed, *row) for row in zip(epochs, records, draws, strict=True)]
+        by_stage = [stage.arguments(keys) for stage in self._stages]
+        for key, read in zip(keys, reads, strict=True):
+            yield self._compute_one(read, key, [*map(next, by_stage)], observer)
 
     def where(self, record: int) -> str | None:
         """What an error can say of a record beyond its index."""
@@ -66,7 +68,9 @@ class RecordFunction:
         name, count = self._source.schedule.locate(record)
         return Origin(f"{own}/{name}", count // self._source.parts[name].order.rows)
 
-    def _compute_one(self, read: Read, key: tuple[int, int, int, int], observer: Observer | None) -> Any:
+    def _compute_one(
+        self, read: Read, key: tuple[int, ...], arguments: list[tuple[Any, ...]], observer: Observer | None
+    ) -> Any:
         _, epoch, record, _ = key
         stage: Stage | None = None
         try:
@@ -79,8 +83,8 @@ class RecordFunction:
                 return value
             if observer:
                 observer.passed(self._source.name, value, record)
-            for stage in self._stages:
-                value = stage.apply(value, key)
+            for index, stage in enumerate(self._stages):
+                value = stage.function(value, *arguments[index])
                 if observer:
                     observer.passed(stage.name, value, record)
         except USER_FAILURES as error:

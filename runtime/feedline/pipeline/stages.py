@@ -1,7 +1,8 @@
 """Frozen descriptions of a pipeline's stages."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -9,7 +10,7 @@ from feedline.devices.lookup import find_device
 from feedline.devices.names import DeviceName
 from feedline.devices.nests import arrived, start_moving
 from feedline.errors import ConfigError
-from feedline.pipeline.keys import stage_generator
+from feedline.pipeline.generators import stage_generator, stage_generators
 from feedline.pipeline.nest import detach, to_plain
 from feedline.pipeline.plan import Tail
 
@@ -50,6 +51,12 @@ class Stage:
         if self.random_index is None:
             return self.function(value)
         return self.function(value, stage_generator(self.random_index, row_key))
+
+    def arguments(self, row_keys: Sequence[tuple[int, ...]]) -> Iterator[tuple[Any, ...]]:
+        """For each of many rows, what `apply` would give the function after the value."""
+        if self.random_index is None:
+            return itertools.repeat(())
+        return zip(stage_generators(self.random_index, row_keys), strict=True)
 
 
 @dataclass(frozen=True)
