@@ -11,6 +11,9 @@ from feedline.pipeline.skipping import Skip
 BLOCK_BYTES = 4 << 20
 """The most that a block of several stacked steps holds."""
 
+Skips = list[tuple[int, Skip]]
+"""Bad records, each with its step."""
+
 
 @dataclass(slots=True)
 class Block:
@@ -34,8 +37,8 @@ class Block:
 class News:
     """What a run has learnt since it was last asked. All but `skips` are facts about a lane."""
 
-    skips: list[tuple[int, Skip]] = field(default_factory=list)
-    """Each with its step, counted from the first block since the last news."""
+    skips: Skips = field(default_factory=list)
+    """Their steps are counted from the first block since the last news."""
     cursors: list[tuple[int, str]] = field(default_factory=list)
     """Each with the number of the lane's rows that lie before it."""
     reach: int = 0

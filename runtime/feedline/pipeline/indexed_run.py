@@ -32,7 +32,7 @@ class IndexedRun(Run):
             step = rows.step(first, self.info.plan.rows_in_step(position.row))
             block = self._watch(functools.partial(self._function.compute, step, skips), meter)
         copied = copy(block)
-        self._count(block, skips)
+        self._count(block, [(0, skip) for skip in skips])
         if meter:
             meter.passed(COPY, block.data)
             meter.finish(block.steps)

@@ -6,13 +6,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from feedline import spans
-from feedline.pipeline.block import Block, News
+from feedline.pipeline.block import Block, News, Skips
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.costs import CostModel
 from feedline.pipeline.meter import Meter
 from feedline.pipeline.observer import DEBUG, Observer, RunInfo
 from feedline.pipeline.plan import Position
-from feedline.pipeline.skipping import Skip
 
 T = TypeVar("T")
 
@@ -25,6 +24,9 @@ class Run(ABC):
 
     opens = False
     """Whether it must open a lane first, for which the start of a shard may have to be read again."""
+
+    due = 0.0
+    """Until this time, user code may run for further steps of a block. Only workers set it."""
 
     def __init__(
         self, pipeline: Pipeline, info: RunInfo, steps: int, model: CostModel, debugger: Debugger | None
@@ -52,8 +54,8 @@ class Run(ABC):
         news, self._news, self._reported = self._news, News(), self.done
         return news
 
-    def _count(self, block: Block, skips: list[Skip]) -> None:
-        self._news.skips += [(self.done - self._reported, skip) for skip in skips]
+    def _count(self, block: Block, skips: Skips) -> None:
+        self._news.skips += [(self.done - self._reported + step, skip) for step, skip in skips]
         self.done += block.steps
 
     def _meter(self, position: Position) -> Meter | None:

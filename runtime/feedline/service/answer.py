@@ -85,7 +85,8 @@ class Answer:
             yield sealed
 
     def _fill_frame(self) -> bool:
-        run, due = self._run, time.monotonic() + _FRAME_SECONDS
+        run = self._run
+        run.due = due = time.monotonic() + _FRAME_SECONDS
         # A long replay sends frames with no step, so that the reader knows that we are at work.
         arrived = run.catch_up(due)
         if not (arrived and run.steps):

@@ -14,6 +14,8 @@ PROBED_STEPS = 64
 """How far ahead to look into another rank's lane at a time."""
 
 _MOST_SINGLE_STEPS = 256
+# Steps that are joined at once share their memory, so any one of them keeps all of it alive.
+_MOST_JOINED_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
@@ -34,7 +36,7 @@ class Strand:
         """How many of the next steps can be joined at once."""
         steps = 0
         for piece in self.pieces:
-            if not (piece.block.stacked and piece.block.data.keys() == self.pieces[0].block.data.keys()):
+            if not (piece.block.stacked and [*piece.block.data] == [*self.pieces[0].block.data]):
                 break
             steps += piece.steps
         return steps
@@ -134,8 +136,11 @@ class Loom:
         return weft
 
     def _cut_stacked(self, weft: Weft, end: int) -> bool:
-        if steps := min(end - self.step, *(strand.stacked_steps() for strand in self.strands.values())):
-            weft.stacked = [strand.take(steps) for strand in self.strands.values()]
+        strands = self.strands.values()
+        if steps := min(end - self.step, *(strand.stacked_steps() for strand in strands)):
+            step_bytes = sum(strand.pieces[0].step_bytes for strand in strands)
+            steps = min(steps, max(1, _MOST_JOINED_BYTES // max(1, step_bytes)))
+            weft.stacked = [strand.take(steps) for strand in strands]
             self.step += steps
         return bool(steps)
 

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.errors import FeedlineError
 from feedline.pipeline.block import Block
 from feedline.pipeline.failures import stage_failure
-from feedline.pipeline.nest import detach
+from feedline.pipeline.nest import FieldError, detach
 from feedline.pipeline.plan import Plan
 from feedline.pipeline.skipping import Skip
 from feedline.pipeline.streams.join import JOIN, Allocate, Part, join, join_stacked
@@ -51,12 +51,16 @@ class Weft:
     def weave(self, allocate: Allocate = np.empty) -> list[Chunk | FeedlineError]:
         """The steps, up to the first whose blocks do not fit together, and then the error."""
         chunk = Chunk(skips=self.skips, nbytes=self.nbytes)
-        try:
-            if self.stacked:
+        singles = self.singles
+        if self.stacked:
+            try:
                 lanes = [_whole(pieces) for pieces in self.stacked]
                 steps = sum(piece.steps for piece in self.stacked[0])
                 chunk.append(join_stacked(lanes, self.plan.lane_rows, allocate), None, steps)
-            for pieces in self.singles:
+            except FieldError:  # one at a time, it comes at its own step
+                singles = [list(step) for step in zip(*map(_step_by_step, self.stacked), strict=True)]
+        try:
+            for pieces in singles:
                 data = join([piece.single() for piece in pieces], self.plan.outline.collation, allocate)
                 chunk.append(data, self._marks(pieces), 0)
         except Exception as error:
@@ -73,6 +77,12 @@ class Weft:
             np.ones(each.rows, np.bool_) if each.block.valid is None else each.block.valid for each in pieces
         ]
         return np.concatenate(marks)
+
+
+def _step_by_step(pieces: list[Piece]) -> list[Piece]:
+    return [
+        piece._replace(first=piece.first + step, steps=1) for piece in pieces for step in range(piece.steps)
+    ]
 
 
 def _whole(pieces: list[Piece]) -> dict[str, Any]:

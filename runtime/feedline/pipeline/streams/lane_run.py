@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from feedline.errors import ProtocolError
-from feedline.pipeline.block import Block
+from feedline.pipeline.block import Block, Skips
 from feedline.pipeline.builder import Pipeline
 from feedline.pipeline.costs import CostModel
 from feedline.pipeline.observer import COPY, Observer, RunInfo
@@ -91,8 +91,7 @@ class LaneRun(Run):
         lane, plan = self._lane, self.info.plan
         self._lanes.take(self._key)
         meter, row = self._meter(plan.after(self.info.start, self.done)), lane.row
-        block = self._watch(functools.partial(self._compute, lane), meter)
-        skips = lane.log.take_skips()
+        block, skips = self._watch(functools.partial(self._compute, lane), meter)
         copied = copy(block)
         if meter:
             meter.passed(COPY, block.data)
@@ -101,7 +100,7 @@ class LaneRun(Run):
         lane.look_ahead()
         lane.log.observer = None
         if lane.length is not None:
-            skips += lane.log.take_skips()
+            skips += [(block.steps - 1, skip) for skip in lane.log.take_skips()]
         closing = lane.row == row
         # What follows a lane's last row was counted with that row.
         self._count(block, [] if closing and (row or self._row) else skips)
@@ -127,9 +126,9 @@ class LaneRun(Run):
         info = self.info
         return Lane(self._pipeline, info.plan, info.start.epoch, self._start.lane, cursor, self._lanes.passes)
 
-    def _compute(self, lane: Lane, observer: Observer | None) -> Block:
+    def _compute(self, lane: Lane, observer: Observer | None) -> tuple[Block, Skips]:
         lane.log.observer = observer
-        return lane.next_block(0 if self._debugger else self.steps - self.done, observer)
+        return lane.next_block(0 if self._debugger else self.steps - self.done, self.due, observer)
 
     def _report(self, lane: Lane) -> None:
         news = self._news

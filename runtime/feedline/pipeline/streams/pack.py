@@ -1,5 +1,6 @@
 """Documents of tokens, laid end to end in rows of one length."""
 
+import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,6 @@ from feedline.pipeline.stages import Packing
 from feedline.pipeline.streams.flow import Course, Downstream, Opener, Row, Saved
 
 _TOKEN_FIELDS = ("tokens", "input_ids")
-_INT32 = np.iinfo(np.int32)
 
 _START: Saved = (None, 0, 0, 0)
 
@@ -34,8 +34,7 @@ class Pack(Downstream):
 
     def next(self) -> Row | None:
         course, length = self._course, self._packing.length
-        tokens = np.full(length, self._packing.pad_id, np.int32)
-        segment_ids, positions = np.zeros(length, np.int32), np.zeros(length, np.int32)
+        tokens, segment_ids, positions = (np.empty(length, np.int32) for _ in range(3))
         documents: list[Row] = []
         filled = 0
         while filled < length and (self._used < len(self._tokens) or self._open_next()):
@@ -44,10 +43,12 @@ class Pack(Downstream):
             count = min(length - filled, len(self._tokens) - self._used)
             part = slice(filled, filled + count)
             tokens[part] = self._tokens[self._used : self._used + count]
-            segment_ids[part], positions[part] = len(documents), np.arange(count)
+            segment_ids[part], positions[part] = len(documents), _counting(length)[:count]
             filled, self._used = filled + count, self._used + count
         if not documents:
             return None
+        if filled < length:
+            tokens[filled:], segment_ids[filled:], positions[filled:] = self._packing.pad_id, 0, 0
         key = (course.seed, course.epoch, course.lane, self._made, FOR_PACK)
         self._made += 1
         value = {"tokens": tokens, "segment_ids": segment_ids, "positions": positions}
@@ -80,6 +81,11 @@ class Pack(Downstream):
                 return True
 
 
+@functools.lru_cache(maxsize=8)
+def _counting(length: int) -> NDArray[np.int32]:
+    return np.arange(length, dtype=np.int32)
+
+
 def _tokens_of(record: Any) -> NDArray[np.int32]:
     if isinstance(record, Mapping):
         field = next((name for name in _TOKEN_FIELDS if name in record), None)
@@ -92,6 +98,7 @@ def _tokens_of(record: Any) -> NDArray[np.int32]:
             f"pack needs a flat sequence of integers, not a {type(record).__name__} of {tokens.dtype} "
             f"with shape {tokens.shape}"
         )
-    if tokens.size and not (tokens.min() >= _INT32.min and tokens.max() <= _INT32.max):
+    narrow = tokens.astype("<i4")
+    if tokens.dtype != narrow.dtype and (narrow != tokens).any():
         raise ValueError("a token does not fit int32")
-    return tokens.astype("<i4")
+    return narrow

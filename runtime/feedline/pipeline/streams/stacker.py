@@ -1,0 +1,86 @@
+"""Collates a lane's rows for many steps into one block, so that small blocks share their fixed costs."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.devices.device import Array
+
+_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
+_NOMINAL_TEXT_BYTES = 64
+
+
+class Stacker:
+    """Gives what the default collate would for each step, and takes only rows of which that is certain."""
+
+    def __init__(self, first: dict[str, Any], size: int, most_steps: int, most_bytes: int) -> None:
+        self._size, self._signature = size, _signature(first)
+        examples = {name: _example(value) for name, value in first.items()}
+        row_bytes = sum(_nbytes(first[name], example) for name, example in examples.items())
+        self._most_steps = max(1, min(most_steps, most_bytes // max(1, row_bytes * size)))
+        self._columns: dict[str, Any] = {
+            name: [None] * (self._most_steps * size)
+            if example is None
+            else np.empty((self._most_steps * size, *example.shape), example.dtype)
+            for name, example in examples.items()
+        }
+        self.steps = 0
+
+    @classmethod
+    def like(cls, first: Any, size: int, most_steps: int, most_bytes: int) -> Self | None:
+        """None unless `first` is a flat dict of numeric arrays, numbers and text."""
+        flat = type(first) is dict and all(type(name) is str and _is_plain(first[name]) for name in first)
+        return cls(first, size, most_steps, most_bytes) if flat and first else None
+
+    @property
+    def full(self) -> bool:
+        return self.steps == self._most_steps
+
+    def add(self, values: Sequence[Any]) -> bool:
+        """Copy in one step's rows, or return False if they are too few or unlike the first."""
+        if len(values) != self._size or any(_signature(value) != self._signature for value in values):
+            return False
+        try:
+            for name, column in self._columns.items():
+                for row, value in enumerate(values, self.steps * self._size):
+                    column[row] = value[name]
+        except OverflowError:
+            return False
+        self.steps += 1
+        return True
+
+    def data(self) -> dict[str, Any]:
+        steps, size = self.steps, self._size
+        return {
+            name: [column[step * size : (step + 1) * size] for step in range(steps)]
+            if isinstance(column, list)
+            else column[: steps * size].reshape(steps, size, *column.shape[1:])
+            for name, column in self._columns.items()
+        }
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return value.dtype.kind in "biufc" and value.dtype.isnative
+    return type(value) in (*_NUMBERS, str, bytes)
+
+
+def _example(value: Any) -> Array | None:
+    """An array of the dtype and shape that `value` has in a batch. None for text."""
+    if type(value) in _NUMBERS:
+        return np.empty((), _NUMBERS[type(value)])
+    return None if type(value) in (str, bytes) else np.asarray(value)
+
+
+def _nbytes(value: Any, example: Array | None) -> int:
+    return max(len(value), _NOMINAL_TEXT_BYTES) if example is None else example.nbytes
+
+
+def _signature(value: Any) -> list[object] | None:
+    if type(value) is not dict:
+        return None
+    return [
+        (name, field.dtype, field.shape) if type(field) is np.ndarray else (name, type(field))
+        for name, field in value.items()
+    ]
