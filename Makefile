@@ -2,8 +2,9 @@
 PYTHON ?= python3
 
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+ADD_EXTRA := $(DEV) python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo cluster-demo test lint format generate bench bench-operator bench-gpu
+.PHONY: help demo cluster-demo test lint format generate bench bench-details bench-scale bench-operator bench-gpu soak fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' Makefile
@@ -33,8 +34,20 @@ generate: .venv/installed ## Rewrite the protobuf modules, CRDs, manifests and A
 	$(DEV) hack/generate-protos
 	$(DEV) hack/generate-manifests
 
-bench: .venv/installed ## Measure delivery, start-up, memory, stalls, watching, files and tf.data
+soak: .venv/installed ## Inject 1,000 faults and compare every byte; then kill a worker of tf.data service
+	@$(DEV) python -m benchmarks.soak
+
+fuzz: .venv/installed ## Fuzz the parsers
+	@$(ADD_EXTRA) '.[fuzz]'
+	@$(DEV) python -m tests.fuzz
+
+bench: .venv/installed ## Race tf.data service, DataLoader, Grain and Ray Data, and measure the cost of TLS
+	@$(ADD_EXTRA) '.[bench]'
+	@mkdir -p build
+	@$(DEV) python -m benchmarks.peers --chart build/peers.svg
 	@$(DEV) python -m benchmarks.delivery
+
+bench-details: .venv/installed ## Measure start-up, memory, stalls, watching, files and the tf.data paths
 	@$(DEV) python -m benchmarks.startup
 	@$(DEV) python -m benchmarks.memory
 	@$(DEV) python -m benchmarks.overhead
@@ -42,11 +55,14 @@ bench: .venv/installed ## Measure delivery, start-up, memory, stalls, watching, 
 	@$(DEV) python -m benchmarks.files
 	@$(DEV) python -m benchmarks.tfdata
 
+bench-scale: .venv/installed ## Measure the dispatcher and the scheduler with 512 simulated workers
+	@$(DEV) python -m benchmarks.scale
+
 bench-operator: .venv/installed ## Measure the operator with 500 resources on a real API server
 	@$(DEV) hack/cluster run python -m benchmarks.operator_scale
 
 bench-gpu: .venv/installed ## Measure copies to an NVIDIA GPU, and the stall beside PyTorch's loader
-	@$(DEV) python -m pip install --quiet --disable-pip-version-check --editable '.[cuda]'
+	@$(ADD_EXTRA) '.[cuda]'
 	@$(DEV) python -m benchmarks.gpu
 
 .venv/installed: EXTRA := dev

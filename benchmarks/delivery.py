@@ -1,9 +1,9 @@
-"""Delivery from one worker process to one reader, beside raw TCP, raw TLS and memcpy in the same run."""
+"""Shuffled rows and TLS, from one worker process to one reader, beside the machine's limits."""
 
-import itertools
 import statistics
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -23,11 +23,14 @@ class Case(NamedTuple):
     tls: bool = False
 
 
+class Services(NamedTuple):
+    plaintext: str
+    tls: str
+    tls_dir: str
+
+
 CASES = [
-    Case("19 MB, TCP", IMAGE_BYTES, 128, "tcp", target=0.7),
-    Case("19 MB, shared memory", IMAGE_BYTES, 128, "auto", target=0.7),
     Case("64 KiB, TCP", 1024, 64, "tcp", target=0.7),
-    Case("1 KiB, TCP", 64, 16, "tcp"),
     Case("19 MB, TCP, shuffled", IMAGE_BYTES, 128, "tcp", shuffle=True),
     Case("19 MB, shared memory, shuffled", IMAGE_BYTES, 128, "auto", shuffle=True),
     Case("64 KiB, TCP, shuffled", 1024, 64, "tcp", shuffle=True),
@@ -37,35 +40,38 @@ CASES = [
 ]
 
 
-def measure(case: Case, service: str, tls_dir: str, seconds: float, rounds: int) -> list[str]:
+def measure(case: Case, services: Services, seconds: float, rounds: int) -> list[str]:
     limit_name, limit = ("raw TCP", limits.raw_tcp) if case.transport == "tcp" else ("memcpy", limits.memcpy)
     if case.tls and case.transport == "tcp":
-        limit_name, limit = "raw TLS", partial(raw_tls.stream, tls_dir)
+        limit_name, limit = "raw TLS", partial(raw_tls.stream, services.tls_dir)
     params = {"row_bytes": case.row_bytes, "rows_per_step": case.rows_per_step, "shuffle": case.shuffle}
-    with (
-        limit(case.row_bytes, case.rows_per_step) as raw,
-        fl.Loader(
-            "ready", service=service, params=params, repeat=True, transport=case.transport, tls_dir=tls_dir
-        ) as loader,
-    ):
-        ours = iter(loader)
+    read = partial(fl.Loader, "ready", params=params, repeat=True, transport=case.transport)
+    with ExitStack() as stack:
+        steps = {
+            "limit": stack.enter_context(limit(case.row_bytes, case.rows_per_step)),
+            "plaintext": iter(stack.enter_context(read(service=services.plaintext))),
+        }
+        if case.tls:
+            steps["tls"] = iter(stack.enter_context(read(service=services.tls, tls_dir=services.tls_dir)))
         rates = harness.interleave(
-            {"limit": lambda: harness.rate(raw, seconds), "ours": lambda: harness.rate(ours, seconds)}, rounds
+            {name: partial(harness.rate, steps[name], seconds) for name in steps}, rounds
         )
+    ours = rates["tls" if case.tls else "plaintext"]
 
     def speed(steps_per_second: list[float]) -> str:
         median = statistics.median(steps_per_second)
         return f"{median:,.0f}/s, {median * case.row_bytes * case.rows_per_step / 1e9:.1f} GB/s"
 
-    ratios = [mine / theirs for mine, theirs in zip(rates["ours"], rates["limit"], strict=True)]
+    ratios = harness.ratios(ours, rates["limit"])
     target = (
         harness.verdict(statistics.median(ratios) >= case.target, str(case.target)) if case.target else ""
     )
     return [
         case.name,
-        speed(rates["ours"]),
+        speed(ours),
         f"{limit_name} {speed(rates['limit'])}",
         harness.spread(ratios),
+        harness.spread(harness.ratios(ours, rates["plaintext"])) if case.tls else "",
         target,
     ]
 
@@ -73,17 +79,16 @@ def measure(case: Case, service: str, tls_dir: str, seconds: float, rounds: int)
 def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as certificates:
         raw_tls.write_certificates(Path(certificates))
-        for tls, group in itertools.groupby(cases, lambda case: case.tls):
-            tls_dir = certificates if tls else ""
-            with fl.LocalService({"ready": "benchmarks.workloads:ready"}, 1, tls_dir=tls_dir) as service:
-                for case in group:
-                    yield measure(case, service.address, tls_dir, seconds, rounds)
+        serve = partial(fl.LocalService, {"ready": "benchmarks.workloads:ready"}, 1)
+        with serve() as plaintext, serve(tls_dir=certificates) as tls:
+            for case in cases:
+                yield measure(case, Services(plaintext.address, tls.address, certificates), seconds, rounds)
 
 
 def main() -> None:
     options = harness.timing_options(__doc__, seconds=1.0, rounds=5)
     cases = [case for case in CASES if options.only in case.name]
-    columns = ["Step", "Feedline", "Limit", "Ratio", "Target"]
+    columns = ["Step", "Feedline", "Limit", "Ratio", "Ratio to plaintext", "Target"]
     harness.print_table("Delivery", columns, rows(cases, options.seconds, options.rounds))
 
 

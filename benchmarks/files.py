@@ -18,28 +18,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
 import feedline as fl
-from benchmarks import harness
+from benchmarks import harness, images
 
 JPEG_TARGET, PARQUET_TARGET = 1.0, 0.5
 JPEG_BATCH, PARQUET_BATCH, TEXT_BATCH = 64, 8192, 256
-CROP = 224
 
 
-def write_tars(folder: Path, shards: int, images: int) -> None:
-    rng = np.random.default_rng(0)
-
-    def jpeg() -> bytes:
-        coarse = Image.fromarray(rng.integers(256, size=(94, 125, 3), dtype=np.uint8))
-        coarse.resize((500, 375), Image.Resampling.BICUBIC).save(buffer := io.BytesIO(), "JPEG", quality=90)
-        return buffer.getvalue()
-
-    jpegs = [jpeg() for _ in range(32)]
+def write_tars(folder: Path, shards: int, count: int) -> None:
+    jpegs = images.jpegs()
     for shard in range(shards):
         with tarfile.open(folder / f"{shard:04}.tar", "w") as archive:
-            for index in range(images):
+            for index in range(count):
                 for extension, data in (("jpg", jpegs[index % len(jpegs)]), ("cls", b"%d" % index)):
                     member = tarfile.TarInfo(f"{shard}-{index}.{extension}")
                     member.size = len(data)
@@ -65,13 +56,7 @@ def write_lines(folder: Path, shards: int, lines: int) -> None:
 
 
 def augment(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    image = Image.open(io.BytesIO(sample["jpg"])).convert("RGB")
-    side = int(rng.integers(CROP, image.height))
-    left, top = int(rng.integers(image.width - side)), int(rng.integers(image.height - side))
-    image = image.resize((CROP, CROP), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
-    if rng.random() < 0.5:
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return {"image": np.array(image), "label": int(sample["cls"])}
+    return {"image": images.crop_and_flip(sample["jpg"], rng), "label": int(sample["cls"])}
 
 
 def photos(*, root: str) -> fl.Pipeline:
@@ -98,7 +83,7 @@ def compare(
 ) -> list[str]:
     harness.interleave({"theirs": theirs, "ours": ours}, 1)
     rates = harness.interleave({"theirs": theirs, "ours": ours}, rounds)
-    ratios = [own / other for own, other in zip(rates["ours"], rates["theirs"], strict=True)]
+    ratios = harness.ratios(rates["ours"], rates["theirs"])
     met = harness.verdict(statistics.median(ratios) >= target, f"{target:g}")
     return [name, *(harness.spread(rates[side], ",.0f") for side in rates), harness.spread(ratios), met]
 
@@ -108,8 +93,8 @@ def jpeg_row(folder: Path, scale: float, rounds: int) -> list[str]:
     import webdataset
 
     workers = len(os.sched_getaffinity(0))
-    shards, images = 8 * workers, max(8, int(512 * scale))
-    write_tars(folder, shards, images)
+    shards, count = 8 * workers, max(8, int(512 * scale))
+    write_tars(folder, shards, count)
     rng = np.random.default_rng(0)
     dataset = webdataset.WebDataset(sorted(map(str, folder.iterdir())), shardshuffle=shards)
     dataset = dataset.shuffle(1000).map(lambda sample: augment(sample, rng))
@@ -120,8 +105,8 @@ def jpeg_row(folder: Path, scale: float, rounds: int) -> list[str]:
         ours = functools.partial(one_epoch, "photos", service=service.address, params={"root": str(folder)})
         return compare(
             f"JPEG from tar, crop and flip, {workers} workers; `DataLoader` over WebDataset",
-            lambda: epoch_rate(lambda: theirs, "label", shards * images),
-            lambda: epoch_rate(ours, "label", shards * images),
+            lambda: epoch_rate(lambda: theirs, "label", shards * count),
+            lambda: epoch_rate(ours, "label", shards * count),
             rounds,
             JPEG_TARGET,
         )

@@ -6,13 +6,15 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 import feedline as fl
 
 PAGE = 4096
+
+T = TypeVar("T")
 
 Measurement = Callable[[], float]
 
@@ -51,13 +53,18 @@ def _count(steps: Iterator[Any], seconds: float, consume: Callable[[Any], object
     raise RuntimeError("the steps ran out")
 
 
-def interleave(measurements: Mapping[str, Measurement], rounds: int) -> dict[str, list[float]]:
+def interleave(measurements: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
     """One of each in every round, so that a drift in the machine's speed falls on all alike."""
-    results: dict[str, list[float]] = {name: [] for name in measurements}
+    results: dict[str, list[T]] = {name: [] for name in measurements}
     for _ in range(rounds):
         for name, measure in measurements.items():
             results[name].append(measure())
     return results
+
+
+def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    """Round by round."""
+    return [mine / other for mine, other in zip(ours, theirs, strict=True)]
 
 
 def spread(values: Sequence[float], form: str = ".2f") -> str:

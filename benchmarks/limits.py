@@ -8,17 +8,13 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from benchmarks.workloads import ready_array
-
-
-def _steps_of(row_bytes: int, rows_per_step: int) -> list[np.ndarray]:
-    return list(ready_array(row_bytes, rows_per_step).reshape(-1, row_bytes * rows_per_step))
+from benchmarks.workloads import ready_steps
 
 
 @contextmanager
 def memcpy(row_bytes: int, rows_per_step: int) -> Iterator[Iterator[np.ndarray]]:
     """Each step copied once, into one buffer."""
-    steps = _steps_of(row_bytes, rows_per_step)
+    steps = list(ready_steps(row_bytes, rows_per_step))
     buffer = np.empty_like(steps[0])
 
     def copies() -> Iterator[np.ndarray]:
@@ -50,7 +46,7 @@ def raw_tcp(row_bytes: int, rows_per_step: int) -> Iterator[Iterator[np.ndarray]
 
 
 def _send(address: tuple[str, int], row_bytes: int, rows_per_step: int) -> None:
-    steps = [step.data for step in _steps_of(row_bytes, rows_per_step)]
+    steps = [step.data for step in ready_steps(row_bytes, rows_per_step)]
     with socket.create_connection(address) as connection, suppress(ConnectionError):
         for step in itertools.cycle(steps):
             connection.sendall(step)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import trustme
 
-from benchmarks.workloads import ready_array
+from benchmarks.workloads import ready_steps
 
 _HOST = "127.0.0.1"
 
@@ -50,7 +50,7 @@ def stream(tls_dir: str, row_bytes: int, rows_per_step: int) -> Iterator[Iterato
 
 
 def _send(address: tuple[str, int], tls_dir: str, row_bytes: int, rows_per_step: int) -> None:
-    steps = ready_array(row_bytes, rows_per_step).reshape(-1, row_bytes * rows_per_step)
+    steps = ready_steps(row_bytes, rows_per_step)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(f"{tls_dir}/tls.crt", f"{tls_dir}/tls.key")
     with (

@@ -1,25 +1,19 @@
 """The four ways between TensorFlow's data service and Feedline, each with one worker and one reader."""
 
 import json
-import multiprocessing
 import os
 import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import feedline as fl
-from benchmarks import harness
+from benchmarks import harness, stock
 from benchmarks.workloads import IMAGE_BYTES, ready_array
 from feedline import tfdata
-
-# Otherwise TensorFlow may look for a cloud's metadata server.
-os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_HOST="127.0.0.1:1", TF_CPP_MIN_LOG_LEVEL="2")
 
 STOCK = "1. Their client, their servers"
 OURS_ON_STOCK = "3. Our client, their servers"
@@ -41,43 +35,12 @@ CASES = [
 ]
 
 
-def _run_stock_servers(parent: Connection, cases: list[Case]) -> None:
-    import tensorflow as tf
-
-    service = tf.data.experimental.service
-    dispatcher = service.DispatchServer()
-    worker = service.WorkerServer(
-        service.WorkerConfig(dispatcher.target.removeprefix("grpc://"), heartbeat_interval_ms=100)
-    )
-    for case in cases:
-        step = ready_array(case.row_bytes, case.rows_per_step)[: case.rows_per_step]
-        service.register_dataset(
-            dispatcher.target, tf.data.Dataset.from_tensors(step).repeat(), case.compression, case.name
-        )
-    parent.send(dispatcher.target)
-    parent.poll(None)
-    worker.stop()
-
-
-@contextmanager
-def stock_servers(cases: list[Case]) -> Iterator[str]:
-    """In a process of their own, since TensorFlow's reader skips gRPC for a worker in its process."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_run_stock_servers, args=(theirs, cases), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        yield ours.recv()
-    finally:
-        process.kill()
-
-
-def measure(case: Case, stock: str, native: str, seconds: float, rounds: int) -> Iterator[list[str]]:
-    import tensorflow as tf
-
+def measure(case: Case, theirs: str, native: str, seconds: float, rounds: int) -> Iterator[list[str]]:
+    tf = stock.tensorflow()
     service = tf.data.experimental.service
     params = {"row_bytes": case.row_bytes, "rows_per_step": case.rows_per_step}
+    step = ready_array(case.row_bytes, case.rows_per_step)[: case.rows_per_step]
+    service.register_dataset(theirs, tf.data.Dataset.from_tensors(step).repeat(), case.compression, case.name)
 
     def rate(steps: Any) -> float:
         return harness.rate(iter(steps), seconds, lambda step: harness.touch(np.asarray(step)))
@@ -86,7 +49,7 @@ def measure(case: Case, stock: str, native: str, seconds: float, rounds: int) ->
         return rate(service.from_dataset_id(service.ShardingPolicy.OFF, target, dataset_id).repeat())
 
     def our_client() -> float:
-        with tfdata.Reader(case.name, service=stock, sharding="off") as reader:
+        with tfdata.Reader(case.name, service=theirs, sharding="off") as reader:
             return rate(reader)
 
     def loader_as_dataset() -> float:
@@ -94,7 +57,7 @@ def measure(case: Case, stock: str, native: str, seconds: float, rounds: int) ->
             return rate(loader.as_tf_dataset())
 
     paths: dict[str, Callable[[], float]] = {
-        STOCK: lambda: their_client(stock, case.name),
+        STOCK: lambda: their_client(theirs, case.name),
         "2. Their client, our servers": lambda: their_client(
             f"grpc://{native}", f"looped?params={json.dumps(params)}"
         ),
@@ -106,7 +69,7 @@ def measure(case: Case, stock: str, native: str, seconds: float, rounds: int) ->
     rates = harness.interleave(paths, rounds)
     for path, values in rates.items():
         median = statistics.median(values)
-        ratios = [mine / theirs for mine, theirs in zip(values, rates[STOCK], strict=True)]
+        ratios = harness.ratios(values, rates[STOCK])
         judged = case.has_target and path == OURS_ON_STOCK
         yield [
             case.name,
@@ -124,15 +87,14 @@ def looped(*, row_bytes: int, rows_per_step: int) -> fl.Pipeline:
 
 
 def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
-    with stock_servers(cases) as stock, fl.LocalService({"looped": "benchmarks.tfdata:looped"}, 1) as native:
+    with stock.servers() as theirs, fl.LocalService({"looped": "benchmarks.tfdata:looped"}, 1) as native:
         for case in cases:
-            yield from measure(case, stock, native.address, seconds, rounds)
+            yield from measure(case, theirs, native.address, seconds, rounds)
 
 
 def killed_worker(step_seconds: float, steps: int) -> list[str]:
     """One of two workers is killed a third of the way through a DYNAMIC epoch on path 2."""
-    import tensorflow as tf
-
+    tf = stock.tensorflow()
     params = {"size": steps, "row_bytes": 1024, "rows_per_step": 1}
     seen, times = [], []
     with harness.local_service(workers=2) as native:

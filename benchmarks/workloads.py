@@ -14,6 +14,10 @@ def ready_array(row_bytes: int, rows_per_step: int) -> np.ndarray:
     return np.random.default_rng(0).integers(0, 256, (rows, row_bytes), np.uint8)
 
 
+def ready_steps(row_bytes: int, rows_per_step: int) -> np.ndarray:
+    return ready_array(row_bytes, rows_per_step).reshape(-1, row_bytes * rows_per_step)
+
+
 def ready(*, row_bytes: int, rows_per_step: int, shuffle: bool = False) -> fl.Pipeline:
     pipeline = fl.source(ready_array(row_bytes, rows_per_step))
     return (pipeline.shuffle() if shuffle else pipeline).batch(rows_per_step)

@@ -65,10 +65,14 @@ def test_the_readmes_example_runs_from_a_git_install_and_from_a_wheel(checkout, 
         run("pip", "uninstall", "--yes", "feedline", cwd=tmp_path, env=environment)
 
 
+ONLY_DATALOADER = ["--without", "tf.data service", "Grain", "Ray Data"]
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "rows"),
     [
-        ("delivery", ["--seconds=0.02", "--rounds=1"], 10),
+        ("delivery", ["--seconds=0.02", "--rounds=1"], 7),
+        ("peers", [*ONLY_DATALOADER, "--only=JPEG", "--scale=0.05", "--rounds=1"], 2),
         ("files", ["--scale=0.01", "--rounds=1"], 2),
         ("startup", ["--rounds=1"], 4),
         ("overhead", ["--seconds=0.02", "--rounds=2", "--only=Crop"], 1),

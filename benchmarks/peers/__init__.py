@@ -1,0 +1,1 @@
+"""Feedline beside the other loaders. Each has a module here, with the functions that `contender` lists."""

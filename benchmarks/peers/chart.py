@@ -1,0 +1,33 @@
+"""The races' results, as a picture."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.peers.races import FEEDLINE, LIMIT, MODULES, Result
+
+_COLOURS = {FEEDLINE: "#0b6bcb", LIMIT: "#d5d9de"}
+_PEER_COLOUR = "#7d8793"
+
+
+def draw(results: Sequence[Result], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = -(-len(results) // 2)
+    figure = Figure((9, 1.75 * rows), facecolor="white", layout="constrained")
+    for place, result in enumerate(results, 1):
+        axes = figure.add_subplot(rows, 2, place)
+        for line, name in enumerate(name for name in MODULES if name in result.values):
+            values = result.values[name]
+            median = statistics.median(values)
+            axes.barh(line, median, color=_COLOURS.get(name, _PEER_COLOUR))
+            axes.hlines(line, min(values), max(values), "black", linewidth=0.8)
+            axes.text(max(values), line, f"  {median:,.0f}", va="center", size=8)
+            axes.text(0, line, f"{name}  ", ha="right", va="center", size=8)
+        axes.set(xlim=(0, 1.25 * max(map(max, result.values.values()))), ylim=(len(MODULES) - 0.4, -0.6))
+        axes.set_title(result.race.name, loc="left", size=10, weight="bold")
+        axes.axis("off")
+    figure.supxlabel("Steps or rows a second: the median, and the range of the rounds", size=8)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "feedline"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

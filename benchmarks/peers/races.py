@@ -1,0 +1,153 @@
+"""What is measured, who takes part, and what Feedline aims at."""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from benchmarks import harness
+from benchmarks.peers import contender, work
+from benchmarks.peers.contender import Contender
+from benchmarks.workloads import IMAGE_BYTES
+
+T = TypeVar("T")
+
+FEEDLINE, LIMIT = "Feedline", "No loader"
+PEERS = TFDATA, TORCH, GRAIN, RAY = "tf.data service", "DataLoader", "Grain", "Ray Data"
+MODULES = {
+    LIMIT: "with_nothing",
+    FEEDLINE: "with_feedline",
+    TFDATA: "with_tfdata",
+    TORCH: "with_torch",
+    GRAIN: "with_grain",
+    RAY: "with_ray",
+}
+
+_PHOTOS, _FASHION_ROWS, _DOCUMENTS = 3072, 60_000, 64_000
+# The last row of each lane is padded, and the other loaders drop each worker's last batch.
+_TOKEN_ROWS_SLACK = 2 * work.TOKEN_BATCH
+
+
+class Race(NamedTuple):
+    name: str
+    peers: Sequence[str] = PEERS
+    of_limit: float | None = None
+    of_best_peer: float | None = None
+
+
+class Result(NamedTuple):
+    race: Race
+    values: dict[str, list[float]]
+    """Each contender's, by round."""
+    higher_is_better: bool = True
+
+
+class Steps(NamedTuple):
+    row_bytes: int
+    rows: int
+    network: bool = False
+    limit_is_tcp: bool = True
+
+
+READY_ARRAYS = {
+    Race("19 MB, network", (TFDATA,), 0.8, 2.5): Steps(IMAGE_BYTES, 128, network=True),
+    Race("19 MB, one host", PEERS, 0.8, 5): Steps(IMAGE_BYTES, 128, limit_is_tcp=False),
+    Race("64 KiB", of_best_peer=10): Steps(1024, 64),
+    Race("1 KiB", of_best_peer=20): Steps(64, 16),
+}
+
+# Each with its function and its epochs. tf.data cannot run a Python tokenizer in its service.
+WHOLE_JOBS = {
+    Race("JPEG decode and augment", of_limit=0.95): ("photos", 1),
+    Race("Fashion-MNIST, by record"): ("fashion_records", 1),
+    Race("Fashion-MNIST, by batch"): ("fashion_batches", 5),
+    Race("Tokenise and pack", (TORCH, GRAIN, RAY)): ("tokens", 1),
+}
+
+WARM_START = Race("First batch, with servers running")
+COLD_START = Race("First batch, from a new process")
+# tf.data service and Ray Data have no state to resume an iterator from.
+RESUME = Race("Resume at 90% of an epoch", (TORCH, GRAIN))
+
+
+class Track:
+    def __init__(
+        self, contenders: Mapping[str, Contender], root: str, cores: int, options: argparse.Namespace
+    ) -> None:
+        self._contenders, self._root, self._cores, self._options = contenders, root, cores, options
+        self._workers = 0
+        self._written: set[str] = set()
+
+    def ready_arrays(self) -> Iterator[Result]:
+        for race in self._chosen(READY_ARRAYS):
+            self._start(workers=1)
+            yield Result(
+                race, self._turns(race, functools.partial(self._step_rate, READY_ARRAYS[race]), LIMIT)
+            )
+
+    def whole_jobs(self) -> Iterator[Result]:
+        for race in self._chosen(WHOLE_JOBS):
+            job, epochs = WHOLE_JOBS[race]
+            self._start(self._cores)
+            self._write(job.partition("_")[0])
+            timings = self._turns(race, self._asking(contender.time_job, job, epochs), LIMIT)
+            rows = {name: {timing.rows for timing in each} for name, each in timings.items()}
+            counts = set().union(*rows.values())
+            if max(counts) - min(counts) > _TOKEN_ROWS_SLACK * self._cores * (job == "tokens"):
+                raise RuntimeError(f"in {race.name}, the loaders gave different numbers of rows: {rows}")
+            yield Result(race, {name: [t.rows_per_second for t in each] for name, each in timings.items()})
+
+    def first_batches(self) -> Iterator[Result]:
+        first_batch = self._asking(contender.time_first_batch)
+        checkpoint = functools.cache(
+            self._asking(contender.checkpoint, self._scaled(_PHOTOS) * 9 // 10 // work.PHOTO_BATCH)
+        )
+        measures: dict[Race, Callable[[str], float]] = {
+            WARM_START: first_batch,
+            COLD_START: lambda name: self._contenders[name].start(self._cores) + first_batch(name),
+            RESUME: lambda name: self._asking(contender.time_resume, checkpoint(name))(name),
+        }
+        for race in self._chosen(measures):
+            self._start(self._cores)
+            self._write("photos")
+            seconds = self._turns(race, measures[race])
+            yield Result(race, {name: [1000 * one for one in each] for name, each in seconds.items()}, False)
+
+    def _chosen(self, races: Mapping[Race, Any]) -> list[Race]:
+        return [race for race in races if self._options.only in race.name]
+
+    def _turns(self, race: Race, measure: Callable[[str], T], *others: str) -> dict[str, list[T]]:
+        names = [name for name in (*others, FEEDLINE, *race.peers) if name in self._contenders]
+        print(f"measuring {race.name}", file=sys.stderr)
+        return harness.interleave(
+            {name: functools.partial(measure, name) for name in names}, self._options.rounds
+        )
+
+    def _asking(self, measure: Callable[..., T], *arguments: Any) -> Callable[[str], T]:
+        return lambda name: self._contenders[name].run(measure, self._root, self._cores, *arguments)
+
+    def _step_rate(self, steps: Steps, name: str) -> float:
+        network = steps.limit_is_tcp if name == LIMIT else steps.network
+        arguments = (steps.row_bytes, steps.rows, network, self._options.seconds)
+        return self._contenders[name].run(contender.step_rate, *arguments)
+
+    def _start(self, workers: int) -> None:
+        if workers != self._workers:
+            self._workers = workers
+            for each in self._contenders.values():
+                each.start(workers)
+
+    def _scaled(self, count: int) -> int:
+        return int(count * self._options.scale)
+
+    def _write(self, data: str) -> None:
+        if data in self._written:
+            return
+        self._written.add(data)
+        if data == "photos":
+            work.write_photos(self._root, self._scaled(_PHOTOS))
+        elif data == "fashion":
+            work.write_fashion(self._root, self._scaled(_FASHION_ROWS))
+        else:
+            work.write_text(self._root, self._scaled(_DOCUMENTS), self._options.tokenizer)

@@ -1,0 +1,38 @@
+"""The races' results, as tables."""
+
+import statistics
+from collections.abc import Iterable, Iterator
+
+from benchmarks import harness
+from benchmarks.peers.races import FEEDLINE, LIMIT, MODULES, PEERS, Result
+
+
+def print_results(title: str, results: Iterable[Result]) -> list[Result]:
+    results = list(results)
+    if results:
+        names = [name for name in MODULES if any(name in result.values for result in results)]
+        rows = ([each.race.name, *(_cell(each, name) for name in names)] for each in results)
+        harness.print_table(title, ["", *names], rows)
+        columns = ["Feedline's speed", "Against", "Ratio", "Target"]
+        harness.print_table(f"{title}: ratios", columns, (row for each in results for row in _ratios(each)))
+    return results
+
+
+def _cell(result: Result, name: str) -> str:
+    return harness.spread(result.values[name], ",.0f") if name in result.values else ""
+
+
+def _ratios(result: Result) -> Iterator[list[str]]:
+    """Within each round. Above 1, Feedline is the faster."""
+    race, values = result.race, result.values
+    best = (max if result.higher_is_better else min)(
+        (name for name in PEERS if name in values),
+        key=lambda name: statistics.median(values[name]),
+        default=None,
+    )
+    for name, target in ((LIMIT, race.of_limit), (best, race.of_best_peer)):
+        if name in values:
+            pair = values[FEEDLINE], values[name]
+            ratios = harness.ratios(*(pair if result.higher_is_better else reversed(pair)))
+            met = harness.verdict(statistics.median(ratios) >= target, f"{target:g}") if target else ""
+            yield [race.name, name, harness.spread(ratios), met]

@@ -1,0 +1,75 @@
+"""TensorFlow's data service: one worker process that uses every core, native ops, and no compression."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from benchmarks import images, stock
+from benchmarks.peers import work
+from benchmarks.peers.contender import Batches
+from benchmarks.workloads import SOURCE_BYTES
+
+tf = stock.tensorflow()
+
+_PARALLEL = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": False}
+
+_service: dict[str, str] = {}
+
+
+@contextmanager
+def running(workers: int) -> Iterator[None]:
+    with stock.servers() as _service["service"]:
+        yield
+
+
+def _read(dataset: Any) -> Batches:
+    service = tf.data.experimental.service
+    remote = service.distribute(service.ShardingPolicy.OFF, compression=None, **_service)
+    yield from dataset.prefetch(tf.data.AUTOTUNE).apply(remote).prefetch(tf.data.AUTOTUNE)
+
+
+def ready(row_bytes: int, rows: int, network: bool) -> Batches:
+    def step(index: Any) -> Any:
+        return tf.fill((rows, row_bytes), tf.cast(index, tf.uint8))
+
+    steps = tf.data.Dataset.range(SOURCE_BYTES // (row_bytes * rows)).map(step).cache().repeat()
+    # Filling the cache is no part of the measure.
+    for tensor in _read(steps.skip(SOURCE_BYTES // (row_bytes * rows))):
+        yield np.asarray(memoryview(tensor))
+
+
+def photos(root: str, workers: int, epochs: int) -> Batches:
+    def uniform(low: Any, high: Any) -> Any:
+        return tf.random.uniform((), low, high, tf.int32)
+
+    def load(path: Any, label: Any) -> work.Record:
+        jpeg = tf.io.read_file(path)
+        height, width, _ = tf.unstack(tf.image.extract_jpeg_shape(jpeg))
+        side = uniform(images.CROP, height)
+        window = [uniform(0, height - side), uniform(0, width - side), side, side]
+        image = tf.image.resize(tf.io.decode_and_crop_jpeg(jpeg, window, 3), (images.CROP, images.CROP))
+        return {"image": tf.image.random_flip_left_right(tf.cast(image, tf.uint8)), "label": label}
+
+    paths = work.photo_paths(root)
+    files = tf.data.Dataset.from_tensor_slices((paths, np.arange(len(paths))))
+    yield from _read(files.shuffle(len(paths)).repeat(epochs).map(load, **_PARALLEL).batch(work.PHOTO_BATCH))
+
+
+def _fashion(root: str, epochs: int) -> Any:
+    columns = work.fashion(root)
+    return tf.data.Dataset.from_tensor_slices(columns).cache().shuffle(len(columns["label"])).repeat(epochs)
+
+
+def _flip(value: work.Record) -> work.Record:
+    image = tf.image.random_flip_left_right(value["image"][..., None])[..., 0]
+    return {"image": tf.cast(image, tf.float32) / 255, "label": value["label"]}
+
+
+def fashion_records(root: str, workers: int, epochs: int) -> Batches:
+    return _read(_fashion(root, epochs).map(_flip, **_PARALLEL).batch(work.FASHION_BATCH))
+
+
+def fashion_batches(root: str, workers: int, epochs: int) -> Batches:
+    return _read(_fashion(root, epochs).batch(work.FASHION_BATCH).map(_flip, **_PARALLEL))
