@@ -66,18 +66,23 @@ class MemoryFile(File):
         return self.content[offset : offset + count]
 
 
-def read_file(content, shapes=None):
-    format, file = TfRecord(True, shapes or {}, MAX_RECORD_BYTES, nested=False), MemoryFile(content)
-    format.learn_kinds([file])
+@functools.cache
+def format_of(shaped):
+    format = TfRecord(True, {"id": (), "text": (-1, 1)} if shaped else {}, MAX_RECORD_BYTES, nested=False)
+    format.learn_kinds([MemoryFile(tfrecord_of([example_of(1, "first")]))])
+    return format
+
+
+def read_file(content, shaped=False):
+    format, file = format_of(shaped), MemoryFile(content)
     for raw in format.records(file):
         format.parse(file, raw)
 
 
 def read_and_split(content):
     # Behind enough good records that the search for a header does not begin at the file's start.
-    longer = MemoryFile(FRONT + content)
     with suppress(DataError):
-        TfRecord(False, {}, MAX_RECORD_BYTES, nested=False).first_at(longer, len(FRONT) + len(content) // 2)
+        format_of(False).first_at(MemoryFile(FRONT + content), len(FRONT) + len(content) // 2)
     read_file(content)
 
 
@@ -88,9 +93,9 @@ def file_seeds():
 
 def read_example(record):
     """With the checksums right, so that the fuzzer gets past them."""
-    content = tfrecord_of([example_of(1, "first"), record])
+    content = tfrecord_of([record])
     read_file(content)
-    read_file(content, {"id": (), "text": (-1, 1)})
+    read_file(content, shaped=True)
 
 
 def example_seeds():

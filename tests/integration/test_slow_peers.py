@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 import trustme
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from feedline.service import http
 from feedline.service.acceptor import MAX_SILENT_CONNECTIONS
@@ -68,6 +69,13 @@ def stall_calls(service, port, count, stack):
     return [channel.stream_stream(CALLS[index % 2])(iter(over.wait, True)) for index in range(count)]
 
 
+def watch_health(service, stack):
+    channel = stack.enter_context(open_channel(service.ports["dispatcher grpc"], service.credentials))
+    watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+    assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+    return watch
+
+
 def test_garbage_on_any_port_harms_nobody(service):
     noise = random.Random(0).randbytes
     for port in service.ports:
@@ -102,8 +110,9 @@ def test_a_crowd_of_calls_with_no_request_makes_way_for_a_reader(service):
 
 def test_silent_and_slow_peers_are_hung_up_on_however_they_keep_sending(services):
     """For both services at once, since it takes the ten seconds that they allow."""
-    holdings = [service.holdings() for service in services]
     with ExitStack() as stack:
+        watches = [watch_health(service, stack) for service in services]
+        holdings = [service.holdings() for service in services]
         waiting, calls = {}, []
         for service in services:
             for port in service.ports:
@@ -123,6 +132,7 @@ def test_silent_and_slow_peers_are_hung_up_on_however_they_keep_sending(services
                     sock.send(b"\0" * drips)
             time.sleep(0.2)
         wait_for(lambda: all(call.done() for call in calls), "the calls to be cancelled")
+        assert not any(watch.done() for watch in watches), "a watch holds no thread, so it may stay"
         # While our ends are still open.
         for service, before in zip(services, holdings, strict=True):
             service.wait_until_back_to(before)

@@ -91,7 +91,7 @@ class SlowCallGuard(grpc.ServerInterceptor):
 
     def _guard(self, handler: Any) -> Any:
         method = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
-        pool: CallPool = getattr(method, "experimental_thread_pool", self._default)
+        pool: CallPool = getattr(method, "experimental_thread_pool", None) or self._default
 
         def unary(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
             with pool.waiting.holding(context.cancel):
