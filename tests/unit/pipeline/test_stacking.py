@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -68,6 +68,7 @@ def test_stacked_steps_and_their_states_are_the_single_ones(kind, repeat):
 
 
 @settings(max_examples=150)
+@example(usual="int", odd={44: "bad"}, on_error="skip", lanes=1, tail="keep")  # after the last row
 @given(
     usual=st.sampled_from(sorted(FIELDS)),
     odd=st.dictionaries(st.integers(0, 44), st.sampled_from([*sorted(FIELDS), "bad", "bad"]), max_size=4),
