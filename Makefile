@@ -1,5 +1,7 @@
 # Each target sets up the virtual environment that it needs. PYTHON chooses the interpreter.
 PYTHON ?= python3
+# Keeps the servers of other loaders off the network.
+OFFLINE ?= hack/offline
 
 DEV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 ADD_EXTRA := $(DEV) python -m pip install --quiet --disable-pip-version-check --editable
@@ -35,16 +37,15 @@ generate: .venv/installed ## Rewrite the protobuf modules, CRDs, manifests and A
 	$(DEV) hack/generate-manifests
 
 soak: .venv/installed ## Inject 1,000 faults and compare every byte; then kill a worker of tf.data service
-	@$(DEV) python -m benchmarks.soak
+	@$(DEV) $(OFFLINE) python -m benchmarks.soak
 
 fuzz: .venv/installed ## Fuzz the parsers
 	@$(ADD_EXTRA) '.[fuzz]'
 	@$(DEV) python -m tests.fuzz
 
-bench: .venv/installed ## Race tf.data service, DataLoader, Grain and Ray Data, and measure the cost of TLS
+bench: build/tokenizer.json ## Race tf.data service, DataLoader, Grain and Ray Data, and measure the cost of TLS
 	@$(ADD_EXTRA) '.[bench]'
-	@mkdir -p build
-	@$(DEV) python -m benchmarks.peers --chart build/peers.svg
+	@$(DEV) $(OFFLINE) python -m benchmarks.peers --tokenizer $< --chart build/peers.svg
 	@$(DEV) python -m benchmarks.delivery
 
 bench-details: .venv/installed ## Measure start-up, memory, stalls, watching, files and the tf.data paths
@@ -53,7 +54,7 @@ bench-details: .venv/installed ## Measure start-up, memory, stalls, watching, fi
 	@$(DEV) python -m benchmarks.overhead
 	@$(DEV) python -m benchmarks.stall
 	@$(DEV) python -m benchmarks.files
-	@$(DEV) python -m benchmarks.tfdata
+	@$(DEV) $(OFFLINE) python -m benchmarks.tfdata
 
 bench-scale: .venv/installed ## Measure the dispatcher and the scheduler with 512 simulated workers
 	@$(DEV) python -m benchmarks.scale
@@ -64,6 +65,10 @@ bench-operator: .venv/installed ## Measure the operator with 500 resources on a 
 bench-gpu: .venv/installed ## Measure copies to an NVIDIA GPU, and the stall beside PyTorch's loader
 	@$(ADD_EXTRA) '.[cuda]'
 	@$(DEV) python -m benchmarks.gpu
+
+build/tokenizer.json: .venv/installed
+	@mkdir -p $(@D)
+	@$(DEV) python -c 'import tokenizers; tokenizers.Tokenizer.from_pretrained("distilbert/distilgpt2").save("$@")'
 
 .venv/installed: EXTRA := dev
 .venv-demo/installed: EXTRA := demo

@@ -8,9 +8,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 
+# Otherwise TensorFlow may look for a cloud's metadata server.
+ENVIRONMENT = {"NO_GCE_CHECK": "true", "GCE_METADATA_HOST": "127.0.0.1:1", "TF_CPP_MIN_LOG_LEVEL": "3"}
+
+
 def tensorflow() -> Any:
-    # Otherwise it may look for a cloud's metadata server.
-    os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_HOST="127.0.0.1:1", TF_CPP_MIN_LOG_LEVEL="2")
+    os.environ.update(ENVIRONMENT)
     import tensorflow
 
     return tensorflow

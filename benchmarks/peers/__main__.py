@@ -17,7 +17,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="run the races whose name holds this")
     parser.add_argument("--without", nargs="*", default=[], choices=races.PEERS, help="peers to leave out")
-    parser.add_argument("--tokenizer", default="distilbert/distilgpt2", help="a name on the Hub, or a file")
+    parser.add_argument(
+        "--tokenizer", default="build/tokenizer.json", help="GPT-2's, which make bench fetches"
+    )
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     return parser.parse_args()
 

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -91,10 +92,7 @@ def flip_batch(batch: Record, rng: np.random.Generator) -> Record:
 
 def write_text(root: str, count: int, tokenizer: str) -> None:
     """Documents of about 2 KB, made of paragraphs of Python's own help."""
-    from tokenizers import Tokenizer
-
-    load = Tokenizer.from_file if Path(tokenizer).is_file() else Tokenizer.from_pretrained
-    load(tokenizer).save(str(Path(root, "tokenizer.json")))
+    shutil.copy(tokenizer, Path(root, "tokenizer.json"))
     paragraphs = [" ".join(text.split()) for topic in topics.values() for text in topic.split("\n\n")]
     picks = np.random.default_rng(0).integers(len(paragraphs), size=(count, _PARAGRAPHS_IN_A_DOCUMENT))
     for shard in range(SHARDS):

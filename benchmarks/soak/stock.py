@@ -17,14 +17,13 @@ import feedline as fl
 from benchmarks import harness
 from benchmarks.soak.checker import Violation
 from benchmarks.soak.pipelines import ENTRYPOINTS
+from benchmarks.stock import ENVIRONMENT
 
 RECORDS = 20_000
 HANG_SECONDS = 20.0
 
 _ROUNDS = 3
 _START_SECONDS = 120.0
-# Otherwise TensorFlow may look for a cloud's metadata server.
-_TF_ENVIRONMENT = {"NO_GCE_CHECK": "true", "GCE_METADATA_HOST": "127.0.0.1:1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
 class Outcome(NamedTuple):
@@ -79,7 +78,7 @@ class _Child:
     """TensorFlow runs only in these, since a reader that hangs cannot be interrupted."""
 
     def __init__(self, task: Callable[[Connection], None], cleanup: ExitStack) -> None:
-        os.environ.update(_TF_ENVIRONMENT, TF_ENABLE_ONEDNN_OPTS="0")
+        os.environ.update(ENVIRONMENT, TF_ENABLE_ONEDNN_OPTS="0")
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tensorflow", __name__])  # imported once, and run only after the fork
         self.pipe, theirs = context.Pipe()
