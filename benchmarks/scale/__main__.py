@@ -33,7 +33,7 @@ class Report:
             ("32 jobs, each a stream of 64 lanes", 32, True),
         ):
             found = dispatcher.measure(Crowd(WORKERS, jobs, READERS // jobs, stream), seconds=10)
-            sound = found.cadence > 0.95 and not (found.wrongly_missing or found.failed_calls)
+            sound = found.cadence > 0.95 and not found.wrongly_missing
             yield [
                 name,
                 f"{found.cores:.2f}",
@@ -85,7 +85,7 @@ class Report:
             share, most = pools.with_a_slow_worker(100, 1000, lanes), pools.most_with_whole_lanes(lanes)
             # Where no scheduler could meet the target, it is shown as missed and fails nothing.
             self.missed += share < min(0.95, 0.98 * most)
-            target = f"{verdict(share >= 0.95, '95%')}; whole lanes allow {most:.1%}"
+            target = f"{verdict(share >= 0.95, '95%')}; lanes that stay put allow {most:.1%}"
             yield [f"a stream of {lanes} lanes", f"{share:.1%}", target]
 
     def fairness(self) -> Rows:

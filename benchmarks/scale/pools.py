@@ -105,6 +105,6 @@ def with_a_slow_worker(steps_per_second: float, step_bytes: int, lanes: int = 0,
 
 
 def most_with_whole_lanes(lanes: int, speed: float = 0.1) -> float:
-    """The best that `with_a_slow_worker` could be, given that a step needs every lane."""
+    """The best that `with_a_slow_worker` could be, with lanes that stay put, since a step needs them all."""
     pace = min(max(few / speed, math.ceil((lanes - few) / 7)) for few in range(lanes))
     return lanes / pace / (7 + speed)

@@ -85,10 +85,9 @@ class Dispatcher:
             response.capture.CopyFrom(notice)
         return response
 
-    def _trade(self, request: lanes.TradeRequest, context: grpc.ServicerContext) -> lanes.TradeResponse:
-        response = self._lane_cache.trade(request, time.monotonic())
-        response.pause_seconds = self._registry.reader_count / _TRADES_PER_SECOND
-        return response
+    def _trade(self, request: lanes.TradeRequest, context: grpc.ServicerContext) -> bytes:
+        pause = lanes.TradeResponse(pause_seconds=self._registry.reader_count / _TRADES_PER_SECOND)
+        return self._lane_cache.trade(request, time.monotonic()) + pause.SerializeToString()
 
     def _report_trace(
         self, request: control.ReportTraceRequest, context: grpc.ServicerContext

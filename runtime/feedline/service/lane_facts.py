@@ -5,6 +5,8 @@ from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from feedline.errors import RefusedError
 from feedline.pipeline.plan import MAX_LANES
 from feedline.wire import lanes_pb2 as lanes
@@ -14,6 +16,7 @@ KEEP_SECONDS = 600.0
 
 _CURSORS_PER_LANE = 16
 _WITNESSES = 128
+_LAST_ROW = 2**64 - 1
 # What Python spends on an entry, beside its text.
 _OVERHEAD_BYTES = 200
 
@@ -54,14 +57,48 @@ class _Lane:
             answer = self.answers[passed] = response.SerializeToString()
         return answer
 
+    def span(self, row: int) -> tuple[int, int]:
+        """The first and the last row that have the same answer."""
+        passed = bisect_right(self.rows, row)
+        return self.rows[passed - 1] if passed else 0, self.rows[passed] - 1 if passed < len(
+            self.rows
+        ) else _LAST_ROW
+
     @property
     def nbytes(self) -> int:
         """With each cursor's answer."""
         return 2 * sum(map(len, self.cursors.values())) + _OVERHEAD_BYTES * (1 + len(self.cursors))
 
 
+class _Answers:
+    """Each lane's last answer and the rows for which it holds, so that a trade looks at few lanes."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, int] = {}  # by lane
+        self._lanes: list[tuple[int, _Lane]] = []
+        self._answers: list[bytes] = []
+        self._spans = np.empty((0, 2), np.uint64)
+
+    def forget(self, index: int, lane: _Lane) -> None:
+        if index not in self._places:
+            self._places[index] = len(self._lanes)
+            self._lanes.append((index, lane))
+            self._answers.append(b"")
+            self._spans = np.resize(self._spans, (len(self._lanes), 2))
+        self._spans[self._places[index]] = 1, 0  # no row
+
+    def at(self, row: int) -> bytes:
+        """Joining serialized messages joins their repeated fields."""
+        stale = (self._spans[:, 0] > np.uint64(row)) | (self._spans[:, 1] < np.uint64(row))
+        for place in stale.nonzero()[0].tolist():
+            index, lane = self._lanes[place]
+            self._answers[place], self._spans[place] = lane.answer(index, row), lane.span(row)
+        return b"".join(self._answers)
+
+
 @dataclass
 class _Epoch:
+    answers: _Answers = field(default_factory=_Answers)
     by_lane: dict[int, _Lane] = field(default_factory=dict)
     witnesses: dict[str, int] = field(default_factory=dict)
     nbytes: int = _OVERHEAD_BYTES
@@ -76,6 +113,7 @@ class _Epoch:
         before = self.by_lane[facts.lane].nbytes if facts.lane in self.by_lane else 0
         lane = self.by_lane.setdefault(facts.lane, _Lane())
         lane.add(facts)
+        self.answers.forget(facts.lane, lane)
         self.nbytes += lane.nbytes - before
         if facts.witnesses:
             before = self._witness_bytes
@@ -95,7 +133,8 @@ class LaneCache:
         self._epochs: OrderedDict[tuple[bytes, int], _Epoch] = OrderedDict()  # the least recently used first
         self._nbytes = 0
 
-    def trade(self, request: lanes.TradeRequest, now: float) -> lanes.TradeResponse:
+    def trade(self, request: lanes.TradeRequest, now: float) -> bytes:
+        """The response, serialized."""
         if len(request.facts) > MAX_LANES or any(facts.lane >= MAX_LANES for facts in request.facts):
             raise RefusedError(f"a stream has at most {MAX_LANES} lanes")
         key = request.stream[:32], request.epoch
@@ -105,12 +144,11 @@ class LaneCache:
             self._nbytes -= known.nbytes if known else 0
             known = known or _Epoch()
             # From before the request, so that a reader hears if its own lanes once ran otherwise.
-            row = request.row
-            # Joining serialized messages joins their repeated fields.
-            answers = b"".join([lane.answer(index, row) for index, lane in known.by_lane.items()])
-            response = lanes.TradeResponse.FromString(answers)
-            if response.facts:
-                response.facts[0].witnesses.update(known.witnesses)
+            response = known.answers.at(request.row)
+            if known.witnesses:
+                message = lanes.TradeResponse.FromString(response)
+                message.facts[0].witnesses.update(known.witnesses)
+                response = message.SerializeToString()
             # The data has changed. That reader fails, and a new run must not.
             if any(map(known.contradicts, request.facts)):
                 known = _Epoch()

@@ -22,7 +22,8 @@ def test_a_few_hungry_readers_keep_as_many_workers_busy_as_they_have_connections
 
 @pytest.mark.parametrize("speed", [0.1, 0.3])
 @pytest.mark.parametrize(
-    ("steps_per_second", "step_bytes"), [(10, 1000), (100, 1000), (10, IMAGE_STEP_BYTES), (1, IMAGE_STEP_BYTES)]
+    ("steps_per_second", "step_bytes"),
+    [(10, 1000), (100, 1000), (10, IMAGE_STEP_BYTES), (1, IMAGE_STEP_BYTES)],
 )
 def test_a_slow_worker_costs_a_reader_no_more_than_its_own_speed(steps_per_second, step_bytes, speed):
     assert with_a_slow_worker(steps_per_second, step_bytes, speed=speed) >= 0.95

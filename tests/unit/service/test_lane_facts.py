@@ -4,12 +4,12 @@ from feedline.errors import RefusedError
 from feedline.pipeline.plan import MAX_LANES
 from feedline.service import lane_facts
 from feedline.service.lane_facts import LaneCache
-from feedline.wire.lanes_pb2 import TradeRequest
+from feedline.wire.lanes_pb2 import TradeRequest, TradeResponse
 
 
 def trade(cache, *facts, stream=b"s", row=0, now=0.0):
     response = cache.trade(TradeRequest(stream=stream, row=row, facts=facts), now)
-    return {each.lane: each for each in response.facts}
+    return {each.lane: each for each in TradeResponse.FromString(response).facts}
 
 
 def test_a_reader_gets_each_lanes_last_cursor_before_its_row():
@@ -58,3 +58,4 @@ def test_an_answer_that_was_given_before_is_not_repeated_once_the_lane_has_news(
     trade(cache, {"lane": 0, "reach": 9, "cursors": [{"row": 1, "text": "earlier"}]}, row=4)
     assert [trade(cache, row=row)[0].cursors[0].text for row in (1, 4)] == ["earlier", "early"]
     assert trade(cache, row=4)[0].reach == 9
+    assert [len(trade(cache, row=row)[0].cursors) for row in (2**64 - 1, 0, 1)] == [1, 0, 1]
