@@ -15,7 +15,7 @@ from feedline.wire.rpc import HEARTBEAT_SECONDS, heartbeat_pause
 log = logging.getLogger(__name__)
 
 # Each call costs the dispatcher about half a millisecond, so the members of a large service call less often.
-HEARTBEATS_PER_SECOND = 300
+HEARTBEATS_PER_SECOND = 250
 # These two stretch with the heartbeat.
 EXPIRY_SECONDS = 5 * HEARTBEAT_SECONDS
 SETTLE_SECONDS = 3 * HEARTBEAT_SECONDS

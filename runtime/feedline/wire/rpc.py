@@ -15,7 +15,7 @@ from feedline.wire.credentials import PLAINTEXT, Credentials
 from feedline.wire.refusals import SERVER_WANTS_TLS, HandshakeError, PlainPeerError
 
 HEARTBEAT_SECONDS = 1.0
-LONGEST_HEARTBEAT_SECONDS = 2.5
+LONGEST_HEARTBEAT_SECONDS = 3.0
 DISPATCHER = control.DESCRIPTOR.services_by_name["Dispatcher"]
 LANES = lanes.DESCRIPTOR.services_by_name["Lanes"]
 CLOCK = control.DESCRIPTOR.services_by_name["Clock"]

@@ -164,9 +164,9 @@ def test_a_large_service_beats_less_often_and_waits_longer_for_its_members():
     registry = Registry(0)
     beat(registry, "first", 0)
     assert registry.pause == 1
-    for index in range(599):
+    for index in range(499):
         beat(registry, f"w{index}", 0)
     answer = ask(registry, SETTLE_SECONDS)
     assert (answer.pause_seconds, answer.settled) == (2, False)
-    assert len(listed(registry, 2 * EXPIRY_SECONDS - 1)) == 600
+    assert len(listed(registry, 2 * EXPIRY_SECONDS - 1)) == 500
     assert listed(registry, 2 * EXPIRY_SECONDS + 1) == []
