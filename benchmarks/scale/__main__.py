@@ -32,7 +32,7 @@ class Report:
             ("one job, a stream of 256 lanes", 1, True),
             ("32 jobs, each a stream of 64 lanes", 32, True),
         ):
-            found = dispatcher.measure(Crowd(WORKERS, jobs, READERS // jobs, stream), seconds=10)
+            found = dispatcher.measure(Crowd(WORKERS, jobs, READERS // jobs, stream), seconds=12)
             sound = found.cadence > 0.95 and not found.wrongly_missing
             yield [
                 name,
@@ -53,7 +53,7 @@ class Report:
             "Target",
         ]
         for workers, readers in ((WORKERS, READERS), (500, 200)):
-            found = pools.spread(workers, PROCESSES, readers, busy=0.6, laps=2)
+            found = pools.spread(workers, PROCESSES, readers, busy=0.6, laps=4)
             even = found.least_load >= 0.85 and found.most_load <= 1.15
             yield [
                 str(workers),
