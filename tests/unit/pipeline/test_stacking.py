@@ -102,3 +102,11 @@ def test_steps_are_stacked_only_on_a_worker_and_a_reused_buffer_is_copied_in_tim
             assert [batch["ids"].tolist() for batch in fl.Loader(pipeline)] == singly
         assert stacked.call_count == 3
     assert singly == [[[number, number]] for number in range(20)]
+
+
+def test_a_block_stays_small_when_text_grows_and_large_steps_are_not_stacked():
+    stacker = Stacker.like({"text": b""}, 1, 4096, 1 << 20)
+    while not stacker.full:
+        assert stacker.add([{"text": bytes(1 << 18)}])
+    assert stacker.steps == 4
+    assert Stacker.like({"image": np.zeros(1 << 18, np.uint8)}, 3, 4096, 1 << 20) is None

@@ -17,25 +17,29 @@ class Stacker:
     def __init__(self, first: dict[str, Any], size: int, most_steps: int, most_bytes: int) -> None:
         self._size, self._signature = size, _signature(first)
         examples = {name: _example(value) for name, value in first.items()}
-        row_bytes = sum(_nbytes(first[name], example) for name, example in examples.items())
-        self._most_steps = max(1, min(most_steps, most_bytes // max(1, row_bytes * size)))
+        self._most_steps = most_steps
         self._columns: dict[str, Any] = {
             name: [None] * (self._most_steps * size)
             if example is None
             else np.empty((self._most_steps * size, *example.shape), example.dtype)
             for name, example in examples.items()
         }
+        self._texts = [name for name, example in examples.items() if example is None]
+        self._room_for_text = most_bytes  # of which the first row says little
         self.steps = 0
 
     @classmethod
     def like(cls, first: Any, size: int, most_steps: int, most_bytes: int) -> Self | None:
-        """None unless `first` is a flat dict of numeric arrays, numbers and text."""
+        """None unless `first` is a flat dict of numeric arrays, numbers and text, and two steps would fit."""
         flat = type(first) is dict and all(type(name) is str and _is_plain(first[name]) for name in first)
-        return cls(first, size, most_steps, most_bytes) if flat and first else None
+        if not (flat and first):
+            return None
+        fitting = most_bytes // max(1, size * sum(map(_nbytes, first.values())))
+        return cls(first, size, min(most_steps, fitting), most_bytes) if fitting > 1 else None
 
     @property
     def full(self) -> bool:
-        return self.steps == self._most_steps
+        return self.steps == self._most_steps or self._room_for_text <= 0
 
     def add(self, values: Sequence[Any]) -> bool:
         """Copy in one step's rows, or return False if they are too few or unlike the first."""
@@ -47,6 +51,7 @@ class Stacker:
                     column[row] = value[name]
         except OverflowError:
             return False
+        self._room_for_text -= sum(len(value[name]) for name in self._texts for value in values)
         self.steps += 1
         return True
 
@@ -73,7 +78,8 @@ def _example(value: Any) -> Array | None:
     return None if type(value) in (str, bytes) else np.asarray(value)
 
 
-def _nbytes(value: Any, example: Array | None) -> int:
+def _nbytes(value: Any) -> int:
+    example = _example(value)
     return max(len(value), _NOMINAL_TEXT_BYTES) if example is None else example.nbytes
 
 
