@@ -19,7 +19,6 @@ class Case(NamedTuple):
     rows_per_step: int
     transport: Literal["auto", "tcp"]
     shuffle: bool = False
-    target: float | None = None
     tls: bool = False
 
 
@@ -30,7 +29,6 @@ class Services(NamedTuple):
 
 
 CASES = [
-    Case("64 KiB, TCP", 1024, 64, "tcp", target=0.7),
     Case("19 MB, TCP, shuffled", IMAGE_BYTES, 128, "tcp", shuffle=True),
     Case("19 MB, shared memory, shuffled", IMAGE_BYTES, 128, "auto", shuffle=True),
     Case("64 KiB, TCP, shuffled", 1024, 64, "tcp", shuffle=True),
@@ -63,16 +61,12 @@ def measure(case: Case, services: Services, seconds: float, rounds: int) -> list
         return f"{median:,.0f}/s, {median * case.row_bytes * case.rows_per_step / 1e9:.1f} GB/s"
 
     ratios = harness.ratios(ours, rates["limit"])
-    target = (
-        harness.verdict(statistics.median(ratios) >= case.target, str(case.target)) if case.target else ""
-    )
     return [
         case.name,
         speed(ours),
         f"{limit_name} {speed(rates['limit'])}",
         harness.spread(ratios),
         harness.spread(harness.ratios(ours, rates["plaintext"])) if case.tls else "",
-        target,
     ]
 
 
@@ -88,7 +82,7 @@ def rows(cases: list[Case], seconds: float, rounds: int) -> Iterator[list[str]]:
 def main() -> None:
     options = harness.timing_options(__doc__, seconds=1.0, rounds=5)
     cases = [case for case in CASES if options.only in case.name]
-    columns = ["Step", "Feedline", "Limit", "Ratio", "Ratio to plaintext", "Target"]
+    columns = ["Step", "Feedline", "Limit", "Ratio", "Ratio to plaintext"]
     harness.print_table("Delivery", columns, rows(cases, options.seconds, options.rounds))
 
 

@@ -47,14 +47,15 @@ class Steps(NamedTuple):
     row_bytes: int
     rows: int
     network: bool = False
-    limit_is_tcp: bool = True
 
 
 READY_ARRAYS = {
     Race("19 MB, network", (TFDATA,), 0.8, 2.5): Steps(IMAGE_BYTES, 128, network=True),
-    Race("19 MB, one host", PEERS, 0.8, 5): Steps(IMAGE_BYTES, 128, limit_is_tcp=False),
-    Race("64 KiB", of_best_peer=10): Steps(1024, 64),
-    Race("1 KiB", of_best_peer=20): Steps(64, 16),
+    Race("19 MB, one host", PEERS, 0.8, 5): Steps(IMAGE_BYTES, 128),
+    Race("64 KiB, network", (TFDATA,), 0.7, 10): Steps(1024, 64, network=True),
+    Race("64 KiB, one host", of_best_peer=10): Steps(1024, 64),
+    Race("1 KiB, network", (TFDATA,), of_best_peer=20): Steps(64, 16, network=True),
+    Race("1 KiB, one host", of_best_peer=20): Steps(64, 16),
 }
 
 # Each with its function and its epochs. tf.data cannot run a Python tokenizer in its service.
@@ -68,7 +69,7 @@ WHOLE_JOBS = {
 WARM_START = Race("First batch, with servers running")
 COLD_START = Race("First batch, from a new process")
 # tf.data service and Ray Data have no state to resume an iterator from.
-RESUME = Race("Resume at 90% of an epoch", (TORCH, GRAIN))
+RESUME = Race("Resume at 90%, with servers running", (TORCH, GRAIN))
 
 
 class Track:
@@ -128,9 +129,7 @@ class Track:
         return lambda name: self._contenders[name].run(measure, self._root, self._cores, *arguments)
 
     def _step_rate(self, steps: Steps, name: str) -> float:
-        network = steps.limit_is_tcp if name == LIMIT else steps.network
-        arguments = (steps.row_bytes, steps.rows, network, self._options.seconds)
-        return self._contenders[name].run(contender.step_rate, *arguments)
+        return self._contenders[name].run(contender.step_rate, *steps, self._options.seconds)
 
     def _start(self, workers: int) -> None:
         if workers != self._workers:

@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -48,6 +48,11 @@ def running(workers: int) -> Iterator[None]:
             ray.shutdown()
 
 
+def _blocks_of(size: int) -> AbstractContextManager[object]:
+    """For the datasets that are made within."""
+    return mock.patch.object(ray.data.DataContext.get_current(), "target_max_block_size", size)
+
+
 def ready(row_bytes: int, rows: int, network: bool) -> Batches:
     def blocks(_: Any) -> Iterator[work.Record]:
         steps = ready_steps(row_bytes, rows)
@@ -57,8 +62,9 @@ def ready(row_bytes: int, rows: int, network: bool) -> Batches:
                 yield {"step": steps[first : first + count]}
 
     # Blocks are cut into steps by Ray, as they are when it reads files.
-    ray.data.DataContext.get_current().target_max_block_size = _BLOCK_BYTES
-    for batch in ray.data.range(1).map_batches(blocks).iter_batches(batch_size=1, prefetch_batches=2):
+    with _blocks_of(_BLOCK_BYTES):
+        dataset = ray.data.range(1).map_batches(blocks)
+    for batch in dataset.iter_batches(batch_size=1, prefetch_batches=2):
         yield batch["step"]
 
 
@@ -102,6 +108,6 @@ def tokens(root: str, workers: int, epochs: int) -> Batches:
         yield from work.pack(map(work.Tokenise(root), work.documents(paths[index::workers])))
 
     # A task for each worker, so that each loads the tokenizer once.
-    ray.data.DataContext.get_current().target_max_block_size = _BLOCK_BYTES // 16
-    dataset = ray.data.range(workers, override_num_blocks=workers).map_batches(packed, batch_size=None)
+    with _blocks_of(_BLOCK_BYTES // 4):
+        dataset = ray.data.range(workers, override_num_blocks=workers).map_batches(packed, batch_size=None)
     yield from dataset.iter_batches(batch_size=work.TOKEN_BATCH)

@@ -57,19 +57,23 @@ def photos(root: str, workers: int, epochs: int) -> Batches:
     yield from _read(files.shuffle(len(paths)).repeat(epochs).map(load, **_PARALLEL).batch(work.PHOTO_BATCH))
 
 
-def _fashion(root: str, epochs: int) -> Any:
-    columns = work.fashion(root)
-    return tf.data.Dataset.from_tensor_slices(columns).cache().shuffle(len(columns["label"])).repeat(epochs)
-
-
 def _flip(value: work.Record) -> work.Record:
     image = tf.image.random_flip_left_right(value["image"][..., None])[..., 0]
     return {"image": tf.cast(image, tf.float32) / 255, "label": value["label"]}
 
 
 def fashion_records(root: str, workers: int, epochs: int) -> Batches:
-    return _read(_fashion(root, epochs).map(_flip, **_PARALLEL).batch(work.FASHION_BATCH))
+    columns = work.fashion(root)
+    records = tf.data.Dataset.from_tensor_slices(columns).shuffle(len(columns["label"])).repeat(epochs)
+    return _read(records.map(_flip, **_PARALLEL).batch(work.FASHION_BATCH))
 
 
 def fashion_batches(root: str, workers: int, epochs: int) -> Batches:
-    return _read(_fashion(root, epochs).batch(work.FASHION_BATCH).map(_flip, **_PARALLEL))
+    columns = tf.nest.map_structure(tf.constant, work.fashion(root))
+    rows = len(columns["label"])
+
+    def gather(indices: Any) -> work.Record:
+        return _flip({name: tf.gather(column, indices) for name, column in columns.items()})
+
+    indices = tf.data.Dataset.range(rows).shuffle(rows).repeat(epochs).batch(work.FASHION_BATCH)
+    return _read(indices.map(gather, **_PARALLEL))

@@ -35,10 +35,10 @@ def main(arguments: list[str] | None = None) -> int:
         print_report(soak)
         if options.log:
             options.log.write_text("\n".join(soak.trial.log) + "\n")
-        if soak.trial.violations or not soak.delivered:
+        if soak.trial.violations or soak.delivered.total() < options.faults:
             return 1
     try:
-        for name, part in (("delays", delays), ("stock", stock)):
+        for name, part in (("stock", stock), ("delays", delays)):
             if options.only in (None, name):
                 part.print_report(options.seed)
     except Violation as violation:

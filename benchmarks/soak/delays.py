@@ -64,16 +64,19 @@ def slow_step(service: fl.LocalService, hold_gil: bool) -> float:
 
 
 def rows(seed: int) -> Iterator[list[str]]:
-    rng = random.Random(seed)
+    rng, missed = random.Random(seed), False
     with fl.LocalService(ENTRYPOINTS, workers=2) as service:
         for (name, number, target), transport in itertools.product(FAULTS, TRANSPORTS):
             waits = [longest_wait(service, number, transport, rng) for _ in range(_ROUNDS)]
+            missed |= max(waits) >= target
             verdict = harness.verdict(max(waits) < target, f"under {target} s")
             yield [f"{name}, over {TRANSPORTS[transport]}", harness.spread(waits), verdict]
     for hold_gil in (False, True):
         with fl.LocalService(ENTRYPOINTS, workers=2) as service:
             name = f"In a step of {_SLOW_SECONDS:g} s{' that holds the GIL' * hold_gil}"
             yield [name, f"{slow_step(service, hold_gil):.2f}", "completes: met"]
+    if missed:
+        raise Violation("a lost worker delayed the trainer past its target")
 
 
 def print_report(seed: int) -> None:

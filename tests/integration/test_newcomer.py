@@ -71,7 +71,7 @@ ONLY_DATALOADER = ["--without", "tf.data service", "Grain", "Ray Data"]
 @pytest.mark.parametrize(
     ("name", "flags", "rows"),
     [
-        ("delivery", ["--seconds=0.02", "--rounds=1"], 7),
+        ("delivery", ["--seconds=0.02", "--rounds=1"], 6),
         ("peers", [*ONLY_DATALOADER, "--only=JPEG", "--scale=0.05", "--rounds=1"], 2),
         ("files", ["--scale=0.01", "--rounds=1"], 2),
         ("startup", ["--rounds=1"], 4),

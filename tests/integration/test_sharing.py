@@ -41,12 +41,12 @@ def test_a_job_of_four_ranks_gets_as_many_steps_as_a_job_of_one(address, monkeyp
                 )
                 len(loaders[-1][1])  # connects
         trainers = [background(train, *each) for each in loaders]
-        wait_for(lambda: len(taken) >= 60, "sixty steps")
+        wait_for(lambda: len(taken) >= 110, "enough steps")
         enough.set()
         for trainer in trainers:
             trainer.result()
-    # With a turn for each connection it would be 10.
-    assert 18 <= taken[10:60].count("narrow") <= 32
+    # With a turn for each connection it would be 20.
+    assert 36 <= taken[10:110].count("narrow") <= 64
 
 
 def test_a_reader_that_is_stopped_with_its_socket_full_holds_up_nobody(address):
