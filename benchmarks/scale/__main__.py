@@ -1,6 +1,7 @@
 """Feedline with 512 workers and 256 readers. It fails if a target is missed."""
 
 import argparse
+import math
 import sys
 from collections.abc import Callable, Iterator
 
@@ -54,13 +55,16 @@ class Report:
         ]
         for workers, readers in ((WORKERS, READERS), (500, 200)):
             found = pools.spread(workers, PROCESSES, readers, busy=0.6, laps=4)
+            # A process's part of all connections, and two for rounding.
+            share = math.ceil(readers * MAX_CONNECTIONS / workers / PROCESSES) + 2
+            bounded = found.most_per_reader <= MAX_CONNECTIONS and found.most_per_process <= share
             even = found.least_load >= 0.85 and found.most_load <= 1.15
             yield [
                 str(workers),
                 str(readers),
                 f"{found.most_per_reader}, {found.most_per_process}",
                 f"{found.least_load:.2f} to {found.most_load:.2f}",
-                self.judge(even and found.most_per_reader <= MAX_CONNECTIONS, "within 15%"),
+                self.judge(even and bounded, "within 15%"),
             ]
 
     def hungry(self) -> Rows:
@@ -97,7 +101,7 @@ class Report:
                 ("one rank and four", (Job(0.01), Job(0.01, ranks=4))),
             ):
                 first, second = sharing.shares(service.address, jobs, seconds=3)
-                fair = abs(first - second) <= 0.15 * (first + second) / 2
+                fair = first + second > 0.8 and abs(first - second) <= 0.15 * (first + second) / 2
                 yield [name, f"{first:.0%}, {second:.0%}", self.judge(fair, "within 15%")]
 
     def stalled(self) -> Rows:
