@@ -3,11 +3,13 @@
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.peers.races import FEEDLINE, LIMIT, MODULES, Result
 
 _COLOURS = {FEEDLINE: "#0b6bcb", LIMIT: "#d5d9de"}
 _PEER_COLOUR = "#7d8793"
+_LABEL: dict[str, Any] = {"textcoords": "offset points", "va": "center", "size": 8}
 
 
 def draw(results: Sequence[Result], path: Path) -> None:
@@ -23,8 +25,8 @@ def draw(results: Sequence[Result], path: Path) -> None:
             median = statistics.median(values)
             axes.barh(line, median, color=_COLOURS.get(name, _PEER_COLOUR))
             axes.hlines(line, min(values), max(values), "black", linewidth=0.8)
-            axes.text(max(values), line, f"  {median:,.0f}", va="center", size=8)
-            axes.text(0, line, f"{name}  ", ha="right", va="center", size=8)
+            axes.annotate(f"{median:,.0f}", (max(values), line), (4, 0), **_LABEL)
+            axes.annotate(name, (0, line), (-4, 0), ha="right", **_LABEL)
         axes.set(xlim=(0, 1.25 * max(map(max, result.values.values()))), ylim=(len(MODULES) - 0.4, -0.6))
         axes.set_title(result.race.name, loc="left", size=10, weight="bold")
         axes.axis("off")
