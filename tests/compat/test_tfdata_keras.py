@@ -16,6 +16,7 @@ import tensorflow as tf
 import feedline as fl
 from tests.support import tf_pipelines
 from tests.support.servers import ROOT
+from tests.support.waiting import wait_for
 
 JAX_BACKEND = """
 import json, tensorflow, keras
@@ -120,7 +121,9 @@ def test_a_crashed_fit_resumes_exactly_whatever_was_prefetched_or_peeked_at(stre
     resumed = fl.Loader(tf_pipelines.line(stream=stream))
     resumed.load_state_dict(state)
     dataset, callback = resumed.as_tf_dataset().prefetch(5), resumed.keras_callback()
-    next(iter(dataset))
+    next(peek := iter(dataset))
+    wait_for(lambda: resumed.stats()["steps"] == 4, "the peek to prefetch the rest of the epoch")
+    del peek
     ends = []
     note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(resumed.state_dict()))
     fit(model, dataset, callback, note, initial_epoch=resumed.epoch, epochs=4, verbose=2)

@@ -21,6 +21,10 @@ _UNCOUNTED = (
     "too many under a prefetch, class_weight, a distribution strategy or Keras on JAX. Give fit "
     "loader.keras_callback(), and in a loop of your own iterate the loader itself"
 )
+_UNREPORTED = (
+    "the loader's state is taken, and counts as not trained what tf.data has read outside a fit with "
+    "loader.keras_callback(). Give the callback to every fit, and in a loop of your own iterate the loader"
+)
 _WITHIN_STEP = (
     "the loader's state is taken within a training step, and counts that step as not trained; if a callback "
     "takes it after the step, put loader.keras_callback() before that one"
@@ -62,7 +66,7 @@ class ReadAhead:
         self._latest: object = None  # the one loop that may go on
         self._token: object = None  # the loader's own for that loop
         self._loop_steps = 0
-        self._uncounted = False  # the position includes steps that were read outside training
+        self._uncounted = False  # steps were read outside training
         self._warnings: set[str] = set()
         self._reading = False
         self._training = False
@@ -84,18 +88,20 @@ class ReadAhead:
         return map(list.pop, iter(functools.partial(self._read, batches, latest), []))
 
     def trained(self) -> Mark | None:
-        """Where the training stands, while it goes on. Never waits for a step."""
+        """Where the training stands, if that may not be where the loader does. Never waits for a step."""
         with self._lock:
-            if not self._training:
-                return None
             self._forget_if_moved()
-            return copy.deepcopy(self._untrained[0]) if self._untrained else Mark.of(self._loader)
+            if self._untrained and self.expects_reports:
+                return copy.deepcopy(self._untrained[0])
+            return Mark.of(self._loader) if self._training else None
 
     def warn_if_in_doubt(self) -> None:
         """For when the state is taken."""
         with self._lock:
             self._forget_if_moved()
-            if self._uncounted:
+            if self._uncounted and self.expects_reports:
+                self._warn_once(_UNREPORTED)
+            elif self._uncounted:
                 self._warn_once(_UNCOUNTED, "the loader's state is taken")
             elif self.in_step and self._untrained:
                 self._warn_once(_WITHIN_STEP)
