@@ -5,8 +5,6 @@ from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from feedline.errors import RefusedError
 from feedline.pipeline.plan import MAX_LANES
 from feedline.wire import lanes_pb2 as lanes
@@ -17,6 +15,7 @@ KEEP_SECONDS = 600.0
 _CURSORS_PER_LANE = 16
 _WITNESSES = 128
 _LAST_ROW = 2**64 - 1
+_NO_ROWS = 1, 0
 # What Python spends on an entry, beside its text.
 _OVERHEAD_BYTES = 200
 
@@ -60,9 +59,8 @@ class _Lane:
     def span(self, row: int) -> tuple[int, int]:
         """The first and the last row that have the same answer."""
         passed = bisect_right(self.rows, row)
-        return self.rows[passed - 1] if passed else 0, self.rows[passed] - 1 if passed < len(
-            self.rows
-        ) else _LAST_ROW
+        first = self.rows[passed - 1] if passed else 0
+        return first, self.rows[passed] - 1 if passed < len(self.rows) else _LAST_ROW
 
     @property
     def nbytes(self) -> int:
@@ -77,20 +75,20 @@ class _Answers:
         self._places: dict[int, int] = {}  # by lane
         self._lanes: list[tuple[int, _Lane]] = []
         self._answers: list[bytes] = []
-        self._spans = np.empty((0, 2), np.uint64)
+        self._spans: list[tuple[int, int]] = []
 
     def forget(self, index: int, lane: _Lane) -> None:
         if index not in self._places:
             self._places[index] = len(self._lanes)
             self._lanes.append((index, lane))
             self._answers.append(b"")
-            self._spans = np.resize(self._spans, (len(self._lanes), 2))
-        self._spans[self._places[index]] = 1, 0  # no row
+            self._spans.append(_NO_ROWS)
+        self._spans[self._places[index]] = _NO_ROWS
 
     def at(self, row: int) -> bytes:
         """Joining serialized messages joins their repeated fields."""
-        stale = (self._spans[:, 0] > np.uint64(row)) | (self._spans[:, 1] < np.uint64(row))
-        for place in stale.nonzero()[0].tolist():
+        stale = [place for place, (first, last) in enumerate(self._spans) if not first <= row <= last]
+        for place in stale:
             index, lane = self._lanes[place]
             self._answers[place], self._spans[place] = lane.answer(index, row), lane.span(row)
         return b"".join(self._answers)
