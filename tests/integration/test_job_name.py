@@ -21,7 +21,7 @@ def run(*arguments):
         next(batches)
     return command.stdout.read()
 
-with fl.Loader("train", repeat=True) as loader:
+with fl.Loader("train", params={"latency": 0.005}) as loader:
     batches = iter(loader)
     while not (readers := json.loads(run("status", "--json"))["readers"]):
         pass
@@ -34,7 +34,8 @@ print(json.dumps({"keys": list(keyed), "status": [each["device"] for each in rea
 
 
 def test_the_job_name_is_in_rendezvous_keys_status_and_traces(tmp_path):
-    local = ("local", "--pipeline=train=tests.support.pipelines:counting", "--workers=1", "--hosts=2")
+    # Its records are slow, since a reader is in a trace only if it has waited.
+    local = ("local", "--pipeline=train=tests.support.pipelines:staged", "--workers=1", "--hosts=2")
     result = feedline(*local, "--job-name=learner", "--", sys.executable, "-c", TRAINER, str(tmp_path))
     assert result.returncode == 0, result.stderr
     seen, device = json.loads(result.stdout), "/job:learner/task:1/device:CPU:0"
