@@ -93,14 +93,14 @@ class Report:
             yield [f"a stream of {lanes} lanes", f"{share:.1%}", target]
 
     def fairness(self) -> Rows:
-        yield ["Jobs", "Share of the workers' time", "Target"]
+        yield ["Jobs", "Rate against being alone", "Target"]
         with sharing.service() as service:
             for name, jobs in (
                 ("alike", (Job(0.01), Job(0.01))),
                 ("steps of 5 ms and of 100 ms", (Job(0.005), Job(0.1))),
                 ("one rank and four", (Job(0.01), Job(0.01, ranks=4))),
             ):
-                first, second = sharing.shares(service.address, jobs, seconds=3)
+                first, second = sharing.shares(service.address, jobs, seconds=6)
                 fair = first + second > 0.8 and abs(first - second) <= 0.15 * (first + second) / 2
                 yield [name, f"{first:.0%}, {second:.0%}", self.judge(fair, "within 15%")]
 

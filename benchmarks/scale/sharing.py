@@ -95,32 +95,37 @@ def running(address: str, jobs: Sequence[Job]) -> Iterator[list[Trainers]]:
             process.join()
 
 
-def _workers_kept_busy(started: Sequence[Trainers], seconds: float) -> list[float]:
+def _rates(started: Sequence[Trainers], seconds: float) -> list[float]:
     time.sleep(_WARM_UP_SECONDS)
     before, began = [sum(trainers.steps) for trainers in started], time.monotonic()
     time.sleep(seconds)
     elapsed = time.monotonic() - began
-    return [
-        (sum(each.steps) - old) * each.job.step_seconds / elapsed
-        for each, old in zip(started, before, strict=True)
-    ]
+    return [(sum(each.steps) - old) / elapsed for each, old in zip(started, before, strict=True)]
 
 
 def shares(address: str, jobs: Sequence[Job], seconds: float) -> list[float]:
-    """The share of the pool's time that goes into the steps that each job takes."""
+    """Each job's rate beside the others, as a share of its rate alone.
+
+    Adding up the sleeps would sell short steps short, as packing and sending them takes a worker's time too.
+    """
     with running(address, jobs) as started:
-        return [busy / WORKERS for busy in _workers_kept_busy(started, seconds)]
+        together = _rates(started, seconds)
+    alone = []
+    for job in jobs:
+        with running(address, [job]) as started:
+            alone += _rates(started, seconds / 2)
+    return [shared / whole for shared, whole in zip(together, alone, strict=True)]
 
 
 def beside_a_stalled_reader(address: str, job: Job, stalling: Job, seconds: float) -> dict[str, float]:
     """A job's rate once another has stalled in mid-run, as a share of its rate when that one is gone."""
     with running(address, [job, stalling]) as (ours, theirs):
         theirs.reading.value = False
-        (unread,) = _workers_kept_busy([ours], seconds)
+        (unread,) = _rates([ours], seconds)
         theirs.reading.value = True
         time.sleep(_WARM_UP_SECONDS)
         theirs.signal(signal.SIGSTOP)
-        (stopped,) = _workers_kept_busy([ours], seconds)
+        (stopped,) = _rates([ours], seconds)
         theirs.signal(signal.SIGKILL)
-        (alone,) = _workers_kept_busy([ours], seconds)
+        (alone,) = _rates([ours], seconds)
     return {"takes no steps": unread / alone, "is stopped (SIGSTOP)": stopped / alone}

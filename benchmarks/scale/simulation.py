@@ -46,6 +46,7 @@ class Reader(ABC):
 
     def __init__(self, scheduler: Pool[str, Any], plan: Plan, step_bytes: int, pace: float) -> None:
         self.scheduler, self.plan, self.step_bytes, self.pace = scheduler, plan, step_bytes, pace
+        self.cost = 1.0  # of its step, in a process's usual steps
         self.stalled = False
         self.training = False
         self.steps = 0
@@ -261,10 +262,11 @@ class Simulation:
             return
         process.busy, connection = True, process.turns.pop()
         reader, request = connection.reader, connection.requests[0]
-        fitting = min(math.ceil(_FRAME_SECONDS * process.steps_per_second), BLOCK_BYTES // reader.step_bytes)
+        steps_per_second = process.steps_per_second / reader.cost
+        fitting = min(math.ceil(_FRAME_SECONDS * steps_per_second), BLOCK_BYTES // reader.step_bytes)
         steps = min(request.steps - connection.done, max(1, fitting))
         frame = reader.compute(process.name, request, connection.done, steps)
-        seconds = frame.steps / process.steps_per_second * (1 + self._jitter * self._dice.uniform(-1, 1))
+        seconds = frame.steps / steps_per_second * (1 + self._jitter * self._dice.uniform(-1, 1))
         process.turns.charge(reader, seconds)
         self._at(process, seconds, partial(self._end_frame, process, connection, frame))
 

@@ -166,9 +166,7 @@ class Scheduler(Pool[Key, RunRequest]):
         best = min((p.seconds_per_step for p in self._peers.values() if p.seconds_per_step), default=0.0)
         free = {}
         for key, peer in self._peers.items():
-            # A queue at a slow or untried peer would only hold up the steps behind it.
-            trusted = peer.seconds_per_step is not None and peer.seconds_per_step <= 4 * best
-            depth = REQUESTS_IN_FLIGHT if trusted else 1
+            depth = _queue_depth(peer, best)
             blocked = peer.requests and (peer.requests[0].isolate or self._is_overdue(peer, now))
             if len(peer.requests) < depth and not blocked and not peer.draining:
                 free[key] = depth
@@ -260,3 +258,14 @@ class Scheduler(Pool[Key, RunRequest]):
     def _end_with(self, run: Run, error: FeedlineError) -> None:
         run.answers.append(error)
         run.received = run.steps
+
+
+def _queue_depth(peer: Peer[RunRequest], best_seconds_per_step: float) -> int:
+    """A long queue at a slow or untried peer would only hold up the steps behind it.
+
+    But one may seem slow for having been in another job's long step. With no request waiting there, it would
+    begin another such step after each answer, and seem slow for ever.
+    """
+    if peer.seconds_per_step is None:
+        return 1
+    return REQUESTS_IN_FLIGHT if peer.seconds_per_step <= 4 * best_seconds_per_step else 2

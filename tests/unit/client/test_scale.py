@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.scale.pools import IMAGE_STEP_BYTES, most_with_whole_lanes, spread, with_a_slow_worker
+from benchmarks.scale.simulation import IndexedReader, Simulation
 from feedline.wire.frames import MAX_CONNECTIONS
 
 
@@ -31,3 +32,15 @@ def test_a_slow_worker_costs_a_reader_no_more_than_its_own_speed(steps_per_secon
 
 def test_a_stream_gets_from_a_slow_worker_and_seven_others_all_that_whole_lanes_allow():
     assert with_a_slow_worker(100, 1000, lanes=64) == pytest.approx(most_with_whole_lanes(64), abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_job_of_short_steps_keeps_its_half_beside_steps_a_hundred_times_as_long(seed):
+    short, long = IndexedReader(), IndexedReader()
+    long.cost = 100
+    simulation = Simulation(short, long, jitter=0.2, seed=seed)
+    for name in "ab":
+        simulation.add(name, steps_per_second=1000)
+    simulation.run(10)
+    assert short.steps == pytest.approx(10_000, rel=0.1)
+    assert long.steps == pytest.approx(100, rel=0.1)
